@@ -1,0 +1,118 @@
+"""A lowered kernel: device functions, and the host steps that launch them.
+
+In a function every buffer has rank 0 or 1, and loops are `serial` or `unroll` (a request to the
+driver's compiler). `local` and `shared` buffers have constant extents; `shared` ones are declared at
+the top of the body. Indices are `i32` or `i64`. Tables are not parameters: they are found by their loads.
+
+A load or store with a vector type moves 2, 4, 8 or 16 consecutive elements. On a `gpu` target it spans
+at most 16 bytes, is aligned to its own size unless the buffer is `local`, and only occurs as the plain
+copy `Store(Load, Load)`. On a `cpu` target it needs no alignment and every operator takes vectors:
+then both sides of `select`, `and` and `or` are evaluated. Global buffers start on a multiple of 16
+bytes on a `gpu` target, and a buffer that is written overlaps no other.
+
+Operators that only lowering makes:
+
+    block_id(axis), thread_id()    i32; blocks form a grid of two axes, and their threads one row
+    shuffle(x, lane)               `x` of that lane of the sub-group, all of which is active; 32 or 64 bits
+    broadcast(x), pack(x, ...)     a vector from one scalar, or from one scalar a lane (cpu)
+    lanes(v, n, ...)               the given constant lanes of `v`, as a scalar or a vector (cpu)
+    any(mask)                      whether some lane is true (cpu)
+
+Host steps are `Fill`, `Launch`, `Read`, `For`, `While`, `Break` and `If`. Their expressions hold no
+loads, and only `HOST_OPERATORS` on integers and bools.
+"""
+
+from dataclasses import dataclass
+
+from .nodes import Body, Buffer, Expr, Load, Param, Require, Stmt, Var
+from .target import Target
+
+HOST_OPERATORS = frozenset("add sub mul neg abs floordiv mod min max cast lt le eq ne and or not select".split())
+
+
+@dataclass(frozen=True)
+class Let(Stmt):
+    """Names a value, to the end of the body."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Barrier(Stmt):
+    """Waits for the block's threads, and orders their shared (and, if asked, global) accesses."""
+
+    fences_global: bool = False
+
+
+@dataclass(frozen=True)
+class Atomic(Stmt):
+    """`target = op(target, value)` in one step, on 32 or 64 bits of global or shared memory.
+
+    `op` is `add`, `mul`, `min`, `max`, `fmin`, `fmax`, `bitand`, `bitor` or `bitxor`.
+    """
+
+    target: Load
+    op: str
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """What one thread does. It takes `buffers`, then `scalars`."""
+
+    name: str
+    buffers: tuple[Buffer, ...]  # of the plan: parameters in order, then scratch, then the error flag
+    written: frozenset[Buffer]
+    scalars: tuple[Var, ...]
+    threads: int
+    shared_bytes: int
+    body: Body
+
+
+@dataclass(frozen=True)
+class Launch(Stmt):
+    """Runs after every earlier step. A grid with no blocks does nothing."""
+
+    function: Function
+    grid: tuple[Expr, Expr]
+    arguments: tuple[Expr, ...]  # one for each of the function's scalars, to be converted to its type
+
+
+@dataclass(frozen=True)
+class Fill(Stmt):
+    """Sets a whole buffer to zero."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Read(Stmt):
+    """Waits for the device and names the one integer in `buffer`, to the end of the body."""
+
+    var: Var
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Everything that a runtime or an exported program needs to run a kernel.
+
+    The buffers of `params` keep their shapes, although functions index them flat. The caller tests
+    `requires` and allocates `scratch` and the `out` tensors, with any contents. `error`, if there is
+    one, is an `i32` that starts as zero: a function that meets a bad index leaves `n` there, meaning
+    `faults[n - 1]`.
+    """
+
+    name: str
+    target: Target
+    params: tuple[Param, ...]
+    sizes: tuple[Var, ...]  # those that were left symbolic
+    requires: tuple[Require, ...]
+    scratch: tuple[Buffer, ...]
+    error: Buffer | None
+    faults: tuple[str, ...]
+    functions: tuple[Function, ...]
+    steps: Body
+    fast_math: bool = False
+    doc: str = ""

@@ -1,0 +1,156 @@
+"""Reading and rebuilding the tree."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from .nodes import Alloc, Body, Break, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var, While
+from .plan import Atomic, Launch, Let
+
+
+def bodies(stmt: Stmt) -> tuple[Body, ...]:
+    if isinstance(stmt, For | While):
+        return (stmt.body,)
+    return (stmt.body, stmt.orelse) if isinstance(stmt, If) else ()
+
+
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
+    """What the statement itself evaluates. The element that it writes is not among them."""
+    match stmt:
+        case Store() | Atomic():
+            return (*stmt.target.indices, stmt.value)
+        case For():
+            return stmt.start, stmt.stop
+        case If():
+            return (stmt.condition,)
+        case Let():
+            return (stmt.value,)
+        case Launch():
+            return (*stmt.grid, *stmt.arguments)
+    return ()
+
+
+def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement at any depth, in the order written."""
+    for stmt in body:
+        yield stmt
+        for inner in bodies(stmt):
+            yield from statements(inner)
+
+
+def loops(body: Iterable[Stmt]) -> Iterator[For]:
+    return (stmt for stmt in statements(body) if isinstance(stmt, For))
+
+
+def subexpressions(expr: Expr) -> Iterator[Expr]:
+    stack = [expr]
+    while stack:
+        yield (top := stack.pop())
+        stack += top.operands[::-1]
+
+
+def loads(expr: Expr) -> Iterator[Load]:
+    return (e for e in subexpressions(expr) if isinstance(e, Load))
+
+
+def is_static(expr: Expr) -> bool:
+    """Whether the value depends on no memory."""
+    return not any(isinstance(symbol, Buffer) for symbol in expr.free)
+
+
+def reads(body: Iterable[Stmt]) -> set[Var | Buffer]:
+    return {symbol for stmt in statements(body) for expr in expressions(stmt) for symbol in expr.free}
+
+
+def writes(body: Iterable[Stmt]) -> set[Buffer]:
+    return {stmt.target.buffer for stmt in statements(body) if isinstance(stmt, Store | Atomic)}
+
+
+def uses(body: Body) -> set[Var | Buffer]:
+    return reads(body) | writes(body)
+
+
+def declared(body: Iterable[Stmt]) -> set[Buffer]:
+    return {stmt.buffer for stmt in statements(body) if isinstance(stmt, Alloc)}
+
+
+def breaks(body: Body) -> bool:
+    """Whether the body can leave the loop around it."""
+    return any(isinstance(s, Break) or (isinstance(s, If) and breaks(s.body + s.orelse)) for s in body)
+
+
+def with_operands(expr: Expr, operands: tuple[Expr, ...]) -> Expr:
+    if all(new is old for new, old in zip(operands, expr.operands, strict=True)):
+        return expr
+    if isinstance(expr, Load):
+        return Load(expr.buffer, operands, expr.dtype, expr.span, expr.checked)
+    assert isinstance(expr, Op)
+    return Op(expr.op, operands, expr.dtype, expr.exact)
+
+
+def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Applies `change` to every node, operands first."""
+    return change(with_operands(expr, tuple(rewrite(operand, change) for operand in expr.operands)))
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    if expr.free.isdisjoint(values):
+        return expr
+    if isinstance(expr, Var):
+        return values[expr]
+    return with_operands(expr, tuple(substitute(operand, values) for operand in expr.operands))
+
+
+def map_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
+    if isinstance(stmt, For | While):
+        return replace(stmt, body=change(stmt.body))
+    return If(stmt.condition, change(stmt.body), change(stmt.orelse)) if isinstance(stmt, If) else stmt
+
+
+def map_own(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    """Changes the expressions of one statement, the element that it writes included."""
+    match stmt:
+        case Store() | Atomic():
+            target = change(stmt.target)
+            assert isinstance(target, Load)
+            return replace(stmt, target=target, value=change(stmt.value))
+        case For():
+            return replace(stmt, start=change(stmt.start), stop=change(stmt.stop))
+        case If():
+            return If(change(stmt.condition), stmt.body, stmt.orelse)
+        case Let():
+            return Let(stmt.var, change(stmt.value))
+    return stmt
+
+
+def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
+    return tuple(map_bodies(map_own(stmt, change), lambda inner: map_expressions(inner, change)) for stmt in body)
+
+
+def transform(body: Body, change: Callable[[Stmt], Body]) -> Body:
+    """Replaces every statement, innermost first, by any number of statements."""
+    return tuple(new for stmt in body for new in change(map_bodies(stmt, lambda inner: transform(inner, change))))
+
+
+def substitute_in(body: Body, values: Mapping[Var, Expr]) -> Body:
+    return map_expressions(body, lambda expr: substitute(expr, values))
+
+
+def redirect(body: Body, buffers: Iterable[Buffer], change: Callable[[Load], Expr]) -> Body:
+    """Replaces every access to `buffers`, reads and writes alike."""
+    chosen = frozenset(buffers)
+
+    def visit(expr: Expr) -> Expr:
+        if expr.free.isdisjoint(chosen):
+            return expr
+        expr = with_operands(expr, tuple(map(visit, expr.operands)))
+        return change(expr) if isinstance(expr, Load) and expr.buffer in chosen else expr
+
+    return map_expressions(body, visit) if chosen else body
+
+
+def rebuffer(body: Body, buffers: Mapping[Buffer, Buffer]) -> Body:
+    """Replaces buffers by others of the same rank, in declarations too."""
+    return transform(
+        redirect(body, buffers, lambda load: replace(load, buffer=buffers[load.buffer])),
+        lambda s: (replace(s, buffer=buffers.get(s.buffer, s.buffer)) if isinstance(s, Alloc) else s,),
+    )

@@ -1,0 +1,1 @@
+"""A small tensor compiler: plain loop nests in, fast GPU kernels out."""
