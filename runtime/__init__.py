@@ -1,0 +1,1 @@
+"""Devices: they compile, allocate, launch and time."""

@@ -1,0 +1,195 @@
+"""Arrays on a device, and the pool that their memory comes from."""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkc.ir.errors import ArgumentError, DeviceError
+from tkc.ir.types import DTYPES, DType
+
+if TYPE_CHECKING:
+    from .device import Device
+
+Handle = int
+HostArray: TypeAlias = NDArray[np.generic]
+HostType: TypeAlias = np.dtype[np.generic]
+Shape = tuple[int, ...]
+
+IDLE_BYTES = 1 << 30  # a pool keeps at most this much unused memory
+NUMPY_NAMES = {t: "bool" if t.kind == "bool" else f"{t.kind}{t.bits}" for t in DTYPES.values()}
+NUMPY_NAMES[DTYPES["bf16"]] = "bfloat16"
+
+
+def host_type(dtype: DType) -> HostType:
+    if dtype.name == "bf16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(NUMPY_NAMES[dtype])
+
+
+def storable(dtype: object) -> HostType:
+    """The NumPy type, in native byte order, for a type of the language or of NumPy."""
+    if isinstance(dtype, DType) or (isinstance(dtype, str) and dtype in DTYPES):
+        return host_type(DTYPES[str(dtype)])
+    try:
+        found: HostType = np.dtype(dtype)  # type: ignore[call-overload]
+    except TypeError:
+        raise ArgumentError(f"{dtype!r} is not a type") from None
+    if found.name not in NUMPY_NAMES.values():
+        raise ArgumentError(f"a device array cannot hold {found}")
+    return found if found.isnative else found.newbyteorder("=")
+
+
+def dense(array: HostArray) -> HostArray:
+    """The array itself if it is contiguous, aligned and in native byte order, or else such a copy."""
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def raw(array: HostArray) -> HostArray:
+    """The bytes of a dense array."""
+    return array.reshape(-1).view(np.uint8)
+
+
+class Layout:
+    """A device, shape and type. There is one object for each, so a call checks an argument by identity."""
+
+    __slots__ = ("__weakref__", "capacity", "device", "dtype", "nbytes", "shape", "shelf")
+
+    def __init__(self, device: Device, shape: Shape, dtype: HostType) -> None:
+        self.device, self.shape, self.dtype = device, shape, dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        if self.nbytes > device.max_bytes:
+            raise DeviceError(f"{device} holds at most {device.max_bytes:,} bytes in one tensor, not {self.nbytes:,}")
+        step = max(256, 1 << self.nbytes.bit_length() >> 4)  # eight sizes to an octave
+        self.capacity = -(-max(self.nbytes, 1) // step) * step
+        if self.capacity > device.max_bytes:
+            self.capacity = -(-self.nbytes // 256) * 256
+        self.shelf = device.pool.shelves.setdefault(self.capacity, [])
+
+
+class Pool:
+    """Keeps the memory of dead arrays for new ones. Work runs in order, so it is reused without a wait."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.shelves: dict[int, list[Handle]] = {}  # unused buffers by capacity
+        self.held = 0  # bytes, used or not
+        self._layouts: weakref.WeakValueDictionary[tuple[Shape, HostType], Layout] = weakref.WeakValueDictionary()
+
+    def layout(self, shape: int | Sequence[int], dtype: HostType) -> Layout:
+        extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        if any(extent < 0 for extent in extents):
+            raise ArgumentError(f"the shape {extents} has a negative extent")
+        with self.device.lock:
+            if (layout := self._layouts.get((extents, dtype))) is None:
+                layout = self._layouts[extents, dtype] = Layout(self.device, extents, dtype)
+        return layout
+
+    def grow(self, capacity: int) -> Handle:
+        with self.device.lock:
+            self.trim()
+            try:
+                handle = self.device.allocate(capacity)
+            except DeviceError:
+                self.trim(keep=0)
+                handle = self.device.allocate(capacity)
+            self.held += capacity
+        return handle
+
+    def trim(self, keep: int = IDLE_BYTES) -> None:
+        """Gives unused memory back to the driver, the largest buffers first, until `keep` bytes of it remain."""
+        if self.held <= keep:
+            return
+        with self.device.lock:
+            shelves = sorted(self.shelves.items(), reverse=True)
+            idle = sum(capacity * len(shelf) for capacity, shelf in shelves)
+            for capacity, shelf in shelves:
+                while idle > keep:
+                    try:
+                        handle = shelf.pop()
+                    except IndexError:
+                        break
+                    self.device.wait()
+                    self.device.free(handle)
+                    idle -= capacity
+                    self.held -= capacity
+
+
+class Array:
+    """A dense row-major tensor on a device. `Device.array`, `Device.empty` and kernels make them."""
+
+    __slots__ = ("__weakref__", "handle", "layout")
+    layout: Layout
+    handle: Handle
+
+    def __init__(self, layout: Layout) -> None:
+        try:
+            self.handle = layout.shelf.pop()
+        except IndexError:
+            self.handle = layout.device.pool.grow(layout.capacity)
+        self.layout = layout
+
+    def __del__(self) -> None:
+        try:
+            self.layout.shelf.append(self.handle)
+        except AttributeError:  # the allocation failed
+            return
+
+    @property
+    def device(self) -> Device:
+        return self.layout.device
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> HostType:
+        return self.layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes
+
+    def write(self, data: HostArray) -> None:
+        """Replaces the contents by those of a NumPy array of the same shape and type."""
+        data = dense(data)
+        if data.shape != self.shape or data.dtype != self.dtype:
+            raise ArgumentError(f"cannot write {data.dtype}{list(data.shape)} to {self}")
+        if self.nbytes:
+            with self.device.lock:
+                self.device.write(self.handle, raw(data))
+
+    def numpy(self) -> HostArray:
+        """Waits for the device and returns a copy of the contents."""
+        data = np.empty(self.shape, self.dtype)
+        with self.device.lock:
+            self.device.synchronize()
+            if self.nbytes:
+                self.device.read(self.handle, raw(data))
+        return data
+
+    def __array__(self, dtype: HostType | None = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise ValueError("reading a device array makes a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Callable[[HostArray], Array], tuple[HostArray]]:
+        return self.device.array, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}{list(self.shape)} on {self.device.name}>"
