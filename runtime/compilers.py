@@ -1,0 +1,149 @@
+"""Source to binary with no GPU: SPIR-V by shaderc or glslang, AMD code by hiprtc, cubins by NVRTC."""
+
+import ctypes
+import importlib
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from tkc.ir.errors import DeviceError
+
+# hiprtc ends the process on an architecture that it does not know, so no other reaches it.
+AMD_ARCHITECTURES = (
+    "gfx908 gfx90a gfx942 gfx1030 gfx1031 gfx1032 gfx1034 gfx1035 gfx1036 "
+    "gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1200 gfx1201"
+).split()
+
+
+def compile_binary(language: str, text: str, options: Sequence[str] = (), arch: str = "") -> bytes:
+    """Compiles one unit of generated source, or raises `DeviceError`."""
+    if language == "glsl":
+        library = _shaderc()
+        return _with_shaderc(library, text) if library else _with_glslang(text)
+    if language == "hip":
+        if arch not in AMD_ARCHITECTURES:
+            raise DeviceError(f"unknown AMD architecture {arch!r}; the known ones are {', '.join(AMD_ARCHITECTURES)}")
+        return _with_rtc("hip.hiprtc", "Code", text, [f"--offload-arch={arch}", *options])
+    if language == "cuda":
+        if not re.fullmatch(r"sm_\d+[af]?", arch):
+            raise DeviceError(f"unknown NVIDIA architecture {arch!r}; they are written like sm_90")
+        return _with_rtc("cuda.bindings.nvrtc", "CUBIN", text, [f"--gpu-architecture={arch}", *options])
+    raise DeviceError(f"{language} has no binary that is independent of a device; use glsl, hip or cuda")
+
+
+def require_glsl_compiler() -> None:
+    if not _shaderc() and not _glslang():
+        raise DeviceError("no GLSL compiler: install libshaderc or glslang (Debian: apt install libshaderc1)")
+
+
+@cache
+def _shaderc() -> ctypes.CDLL | None:
+    for name in ("libshaderc.so.1", "libshaderc_shared.so.1", "libshaderc_shared.dylib", "shaderc_shared.dll"):
+        try:
+            library = ctypes.CDLL(name)
+        except OSError:
+            continue
+        for function, result, arguments in (
+            ("compiler_initialize", c_void_p, []),
+            ("compiler_release", None, [c_void_p]),
+            ("compile_options_initialize", c_void_p, []),
+            ("compile_options_set_target_env", None, [c_void_p, c_int, c_uint32]),
+            ("compile_options_release", None, [c_void_p]),
+            ("compile_into_spv", c_void_p, [c_void_p, c_char_p, c_size_t, c_int, c_char_p, c_char_p, c_void_p]),
+            ("result_get_compilation_status", c_int, [c_void_p]),
+            ("result_get_error_message", c_char_p, [c_void_p]),
+            ("result_get_bytes", c_void_p, [c_void_p]),
+            ("result_get_length", c_size_t, [c_void_p]),
+            ("result_release", None, [c_void_p]),
+        ):
+            entry = getattr(library, f"shaderc_{function}")
+            entry.restype, entry.argtypes = result, arguments
+        return library
+    return None
+
+
+@cache
+def _shaderc_compiler(library: ctypes.CDLL) -> tuple[int, int]:
+    """One compiler and its options, which threads may share. Making one parses all of GLSL's built-ins."""
+    options = library.shaderc_compile_options_initialize()
+    library.shaderc_compile_options_set_target_env(options, 0, 1 << 22 | 1 << 12)  # Vulkan, 1.1
+    return library.shaderc_compiler_initialize(), options
+
+
+def _with_shaderc(library: ctypes.CDLL, text: str) -> bytes:
+    compiler, options = _shaderc_compiler(library)
+    source, compute_shader = text.encode(), 2
+    result = library.shaderc_compile_into_spv(compiler, source, len(source), compute_shader, b"tkc", b"main", options)
+    try:
+        if library.shaderc_result_get_compilation_status(result):
+            log = library.shaderc_result_get_error_message(result).decode(errors="replace")
+            raise DeviceError(f"shaderc could not compile the shader:\n{log}")
+        return ctypes.string_at(library.shaderc_result_get_bytes(result), library.shaderc_result_get_length(result))
+    finally:
+        library.shaderc_result_release(result)
+
+
+def _glslang() -> str | None:
+    return shutil.which("glslang") or shutil.which("glslangValidator")
+
+
+def _with_glslang(text: str) -> bytes:
+    import subprocess
+
+    require_glsl_compiler()
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "shader.spv")
+        command = [str(_glslang()), "--stdin", "-S", "comp", "--target-env", "vulkan1.1", "-o", str(output)]
+        done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+        if done.returncode:
+            raise DeviceError(f"glslang could not compile the shader:\n{done.stdout}{done.stderr}")
+        return output.read_bytes()
+
+
+def _import_rtc(path: str) -> ModuleType:
+    package, name = path.rsplit(".", 1)
+    try:
+        module = importlib.import_module(package)
+        rtc: ModuleType = getattr(module, name, None) or importlib.import_module(path)
+    except ImportError:
+        raise DeviceError(f"{name} is not installed: it comes with tkc's `{path.split('.')[0]}` extra") from None
+    try:
+        getattr(rtc, f"{name}Version")()
+    except RuntimeError as error:
+        raise DeviceError(f"the {name} library could not be loaded: {error}") from None
+    return rtc
+
+
+def _with_rtc(path: str, product: str, text: str, options: list[str]) -> bytes:
+    """hiprtc copies NVRTC's interface, but for the prefix and the name of what it makes."""
+    rtc, prefix = _import_rtc(path), path.rsplit(".", 1)[1]
+
+    def call(name: str, *arguments: object) -> list[object]:
+        status, *results = getattr(rtc, prefix + name)(*arguments)
+        if int(status):
+            raise DeviceError(f"{prefix}{name} failed: {status.name}")
+        return results
+
+    def fetch(what: str) -> bytes:
+        (size,) = call(f"Get{what}Size", program)
+        assert isinstance(size, int)
+        data = bytearray(size)
+        if size:
+            call(f"Get{what}", program, data)
+        return bytes(data)
+
+    (program,) = call("CreateProgram", text.encode(), b"tkc", 0, [], [])
+    try:
+        try:
+            call("CompileProgram", program, len(options), [option.encode() for option in options])
+        except DeviceError:
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise DeviceError(f"{prefix} could not compile the kernel:\n{log}") from None
+        return fetch(product)
+    finally:
+        call("DestroyProgram", program.createRef() if prefix == "hiprtc" else program)  # type: ignore[attr-defined]
