@@ -127,7 +127,7 @@ def _with_rtc(path: str, product: str, text: str, options: list[str]) -> bytes:
         status, *results = getattr(rtc, prefix + name)(*arguments)
         if int(status):
             raise DeviceError(f"{prefix}{name} failed: {status.name}")
-        return results
+        return list(results)
 
     def fetch(what: str) -> bytes:
         (size,) = call(f"Get{what}Size", program)
