@@ -9,7 +9,8 @@ from __future__ import annotations
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from tkc.ir.nodes import Number
 from tkc.ir.plan import Function, Plan
 from tkc.ir.target import Target
 
-from .memory import Array, Handle, HostArray, Pool, dense, storable
+from .memory import Array, Handle, HostArray, HostType, Pool, dense, storable
 
 Binary = tuple[bytes, ...]
 
@@ -80,7 +81,8 @@ class Program(ABC):
 class Device(ABC):
     """A place where kernels run and arrays live."""
 
-    host_memory = False  # handles are addresses in this process, and `borrow` works
+    host_memory = False  # handles are addresses in this process
+    max_bytes_name = ""  # what the driver calls `max_bytes`, for messages
 
     def __init__(self, name: str, description: str, target: Target, identity: str, max_bytes: int) -> None:
         self.name = name  # what `tkc.device` takes, such as `opencl:0`
@@ -88,12 +90,13 @@ class Device(ABC):
         self.target = target
         self.identity = identity  # all else that a binary depends on: versions of the driver and its compiler
         self.max_bytes = max_bytes  # of one buffer
+        self.is_gpu = target.kind == "gpu"  # false where a CPU only acts as one
         self.lock = threading.RLock()
         self.pool = Pool(self)
         self.flags: dict[Array, tuple[str, ...]] = {}  # error flags to read at the next wait, with their meanings
 
     @abstractmethod
-    def compile(self, code: Code) -> Binary:
+    def compile(self, plan: Plan, code: Code) -> Binary:
         """Builds what `load` takes, in this process or a later one. Several threads may call it at once."""
 
     @abstractmethod
@@ -126,9 +129,9 @@ class Device(ABC):
         self.read(source, data)
         self.write(destination, data)
 
-    def borrow(self, address: int, nbytes: int) -> None:
-        """With `host_memory`: makes an address of the caller's a valid handle until the next `wait`."""
-        raise NotImplementedError
+    def borrow(self, spans: Mapping[int, int]) -> AbstractContextManager[None]:
+        """With `host_memory`: makes the caller's addresses valid handles for a while, given the bytes at each."""
+        return nullcontext()
 
     def time(self, work: Callable[[], object]) -> float:
         """The seconds that the device spends on what `work` enqueues."""
@@ -147,17 +150,17 @@ class Device(ABC):
             messages = []
             while self.flags:
                 flag, faults = self.flags.popitem()
-                if fault := self.integer(flag):
+                if fault := self.integer(flag.handle, flag.dtype):
                     self.write(flag.handle, np.zeros(flag.nbytes, np.uint8))
                     messages.append(faults[fault - 1])
             if messages:
                 raise BoundsError(messages[-1])
 
-    def integer(self, array: Array) -> int:
-        """Waits for the one integer in an array."""
-        data = np.empty(array.nbytes, np.uint8)
-        self.read(array.handle, data)
-        return int(data.view(array.dtype)[0])
+    def integer(self, handle: Handle, dtype: HostType) -> int:
+        """Waits for the one integer in a buffer."""
+        data = np.empty(dtype.itemsize, np.uint8)
+        self.read(handle, data)
+        return int(data.view(dtype)[0])
 
     def empty(self, shape: int | Sequence[int], dtype: object = "f32") -> Array:
         """An array with any contents. The type is NumPy's or a name such as `bf16`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import weakref
@@ -25,6 +26,8 @@ Shape = tuple[int, ...]
 IDLE_BYTES = 1 << 30  # a pool keeps at most this much unused memory
 NUMPY_NAMES = {t: "bool" if t.kind == "bool" else f"{t.kind}{t.bits}" for t in DTYPES.values()}
 NUMPY_NAMES[DTYPES["bf16"]] = "bfloat16"
+HUGE_PAGE = 1 << 21
+_offsets = itertools.cycle(range(0, 16 * 4352, 4352))
 
 
 def host_type(dtype: DType) -> HostType:
@@ -60,6 +63,39 @@ def raw(array: HostArray) -> HostArray:
     return array.reshape(-1).view(np.uint8)
 
 
+def address(array: HostArray) -> int:
+    pointer: int = array.__array_interface__["data"][0]
+    return pointer
+
+
+class _Borrowed:
+    def __init__(self, owner: object, interface: dict[str, object]) -> None:
+        self.owner, self.__array_interface__ = owner, interface
+
+
+def view(owner: object, start: int, shape: Shape, dtype: HostType, strides: Shape | None = None) -> HostArray:
+    """The memory at an address as a NumPy array, which keeps `owner` alive."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    plain = "<u2" if dtype.kind == "V" else dtype.str  # NumPy cannot spell bf16
+    interface = {"version": 3, "data": (start, False), "shape": shape, "typestr": plain, "strides": strides}
+    array: HostArray = np.asarray(_Borrowed(owner, interface))
+    return array.view(dtype) if dtype.kind == "V" else array
+
+
+def host_block(nbytes: int) -> HostArray:
+    """Aligned bytes. A large block lies in huge pages, which NumPy asks for, at an offset that varies.
+
+    Blocks that all began a page would compete for the same cache sets.
+    """
+    alignment, offset = (HUGE_PAGE, next(_offsets)) if nbytes >= HUGE_PAGE else (128, 0)
+    try:
+        block = np.empty(-(-(nbytes + offset) // alignment) * alignment + alignment, np.uint8)
+    except MemoryError:
+        raise DeviceError(f"out of memory: cannot allocate {nbytes:,} bytes") from None
+    return block[-address(block) % alignment + offset :][:nbytes]
+
+
 class Layout:
     """A device, shape and type. There is one object for each, so a call checks an argument by identity."""
 
@@ -69,7 +105,8 @@ class Layout:
         self.device, self.shape, self.dtype = device, shape, dtype
         self.nbytes = math.prod(shape) * dtype.itemsize
         if self.nbytes > device.max_bytes:
-            raise DeviceError(f"{device} holds at most {device.max_bytes:,} bytes in one tensor, not {self.nbytes:,}")
+            limit = f"{device.max_bytes:,} bytes" + (f" ({device.max_bytes_name})" if device.max_bytes_name else "")
+            raise DeviceError(f"{device} holds at most {limit} in one tensor, not {self.nbytes:,}")
         step = max(256, 1 << self.nbytes.bit_length() >> 4)  # eight sizes to an octave
         self.capacity = -(-max(self.nbytes, 1) // step) * step
         if self.capacity > device.max_bytes:
@@ -187,6 +224,23 @@ class Array:
         if copy is False:
             raise ValueError("reading a device array makes a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from .dlpack import place
+
+        return place(self.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        from .dlpack import export
+
+        return export(self, stream, max_version, dl_device, copy)
 
     def __reduce__(self) -> tuple[Callable[[HostArray], Array], tuple[HostArray]]:
         return self.device.array, (self.numpy(),)

@@ -11,6 +11,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NoReturn
 
 from tkc.ir.errors import DeviceError
 
@@ -98,3 +99,18 @@ def survey() -> tuple[list[Device], dict[str, str]]:
 def devices() -> list[Device]:
     """Every device that works on this machine."""
     return survey()[0]
+
+
+def _disown() -> None:
+    """A driver's threads do not survive a fork, so a child that used its parent's device would hang."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise DeviceError("a device does not survive a fork: start processes with the `spawn` method")
+
+    for inherited in _opened.values():
+        if inherited.name != "interp:0":
+            vars(inherited).update(dict.fromkeys(("compile", "load", "allocate", "write", "read", "wait"), refuse))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

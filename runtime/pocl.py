@@ -1,0 +1,48 @@
+"""Sets up PoCL, the OpenCL driver for CPUs. It takes its settings from the environment, where the user's own win."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from tkc.ir.errors import DeviceError
+
+NAME = "Portable Computing Language"
+
+
+def require_linker() -> None:
+    """PoCL would end the process at the first launch."""
+    if not shutil.which("ld"):
+        raise DeviceError("PoCL needs the linker `ld` on the PATH: install binutils (Debian: apt install binutils)")
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """Goes around the first use of OpenCL in a process."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    settings = {"PYOPENCL_NO_CACHE": "1"}  # its cache needs a writable home
+    if cores:  # PoCL counts the machine's cores, not those that this process may use
+        settings |= dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"), str(len(cores)))
+    if "POCL_CACHE_DIR" not in os.environ and (folder := _private_folder()):
+        settings["POCL_CACHE_DIR"] = folder
+    settings = {name: value for name, value in settings.items() if name not in os.environ}
+    # With this a binary holds the machine code that launches will ask for. It is read later, so it stays.
+    os.environ.setdefault("POCL_BINARY_SPECIALIZE_WG", "1-1-1-goffs0-smallgrid")
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+
+
+def _private_folder() -> str | None:
+    """PoCL's own cache grows without bound and ends the process when it is damaged, so it lasts for one run."""
+    with suppress(OSError, AttributeError):
+        if not os.statvfs(tempfile.gettempdir()).f_flag & os.ST_NOEXEC:
+            folder, owner = tempfile.mkdtemp(prefix="tkc-pocl-"), os.getpid()
+            atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+            return folder
+    return None
