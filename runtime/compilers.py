@@ -28,11 +28,11 @@ def compile_binary(language: str, text: str, options: Sequence[str] = (), arch: 
     if language == "hip":
         if arch not in AMD_ARCHITECTURES:
             raise DeviceError(f"unknown AMD architecture {arch!r}; the known ones are {', '.join(AMD_ARCHITECTURES)}")
-        return _with_rtc("hip.hiprtc", "Code", text, [f"--offload-arch={arch}", *options])
+        return _with_rtc(load_rtc("hip"), "Code", text, [f"--offload-arch={arch}", *options])
     if language == "cuda":
         if not re.fullmatch(r"sm_\d+[af]?", arch):
             raise DeviceError(f"unknown NVIDIA architecture {arch!r}; they are written like sm_90")
-        return _with_rtc("cuda.bindings.nvrtc", "CUBIN", text, [f"--gpu-architecture={arch}", *options])
+        return _with_rtc(load_rtc("cuda"), "CUBIN", text, [f"--gpu-architecture={arch}", *options])
     raise DeviceError(f"{language} has no binary that is independent of a device; use glsl, hip or cuda")
 
 
@@ -50,10 +50,8 @@ def _shaderc() -> ctypes.CDLL | None:
             continue
         for function, result, arguments in (
             ("compiler_initialize", c_void_p, []),
-            ("compiler_release", None, [c_void_p]),
             ("compile_options_initialize", c_void_p, []),
             ("compile_options_set_target_env", None, [c_void_p, c_int, c_uint32]),
-            ("compile_options_release", None, [c_void_p]),
             ("compile_into_spv", c_void_p, [c_void_p, c_char_p, c_size_t, c_int, c_char_p, c_char_p, c_void_p]),
             ("result_get_compilation_status", c_int, [c_void_p]),
             ("result_get_error_message", c_char_p, [c_void_p]),
@@ -105,23 +103,23 @@ def _with_glslang(text: str) -> bytes:
         return output.read_bytes()
 
 
-def _import_rtc(path: str) -> ModuleType:
-    package, name = path.rsplit(".", 1)
+def load_rtc(language: str) -> ModuleType:
+    """The bindings of hiprtc or NVRTC, once their library has loaded."""
+    package, name = {"hip": ("rocm", "hiprtc"), "cuda": ("cuda", "nvrtc")}[language]
     try:
-        module = importlib.import_module(package)
-        rtc: ModuleType = getattr(module, name, None) or importlib.import_module(path)
-    except ImportError:
-        raise DeviceError(f"{name} is not installed: it comes with tkc's `{path.split('.')[0]}` extra") from None
-    try:
+        rtc = importlib.import_module(f"{package}.bindings.{name}")
         getattr(rtc, f"{name}Version")()
+    except ImportError:
+        raise DeviceError(f"{name} is missing: install tkc with its `{language}` extra") from None
     except RuntimeError as error:
-        raise DeviceError(f"the {name} library could not be loaded: {error}") from None
+        where = "install ROCm, or set ROCM_PATH" if language == "hip" else "install tkc with its `cuda` extra"
+        raise DeviceError(f"the {name} library did not load ({error}): {where}") from None
     return rtc
 
 
-def _with_rtc(path: str, product: str, text: str, options: list[str]) -> bytes:
+def _with_rtc(rtc: ModuleType, product: str, text: str, options: list[str]) -> bytes:
     """hiprtc copies NVRTC's interface, but for the prefix and the name of what it makes."""
-    rtc, prefix = _import_rtc(path), path.rsplit(".", 1)[1]
+    prefix = rtc.__name__.rpartition(".")[2]
 
     def call(name: str, *arguments: object) -> list[object]:
         status, *results = getattr(rtc, prefix + name)(*arguments)

@@ -57,7 +57,7 @@ class KomputeDevice(Device):
         self.tensors: dict[Handle, kp.Tensor] = {}
         self.handles = itertools.count(1)
 
-    def compile(self, code: Code) -> Binary:
+    def compile(self, plan: Plan, code: Code) -> Binary:
         return tuple(compile_binary("glsl", unit) for unit in code.units)
 
     def load(self, plan: Plan, code: Code, binary: Binary) -> Program:

@@ -12,7 +12,7 @@ from operator import itemgetter
 import numpy as np
 
 from tkc.ir.errors import DeviceError
-from tkc.ir.plan import Function, Plan
+from tkc.ir.plan import Plan
 
 from .compilers import compile_binary, require_glsl_compiler
 from .device import Batch, Binary, Clear, Code, Command, Device, Dispatch, Program, Slot, scalar_format
@@ -73,8 +73,12 @@ class VulkanDevice(Device):
             self._refuse_short_loops()
         atexit.register(self._finish)
 
-    def compile(self, code: Code) -> Binary:
-        return tuple(compile_binary("glsl", unit) for unit in code.units)
+    def compile(self, plan: Plan, code: Code) -> Binary:
+        """Each function's SPIR-V, and then the driver's cache of their pipelines."""
+        modules = [compile_binary("glsl", unit) for unit in code.units]
+        pipelines, cache = build_pipelines(self.handle, self.shaders(plan, code, modules), b"")
+        destroy_pipelines(self.handle, pipelines)
+        return (*modules, cache)
 
     def load(self, plan: Plan, code: Code, binary: Binary) -> Program:
         return VulkanProgram(self, plan, code, binary)
@@ -132,6 +136,25 @@ class VulkanDevice(Device):
             check(lib.vkGetQueryPoolResults(self.handle, self._queries, 0, 2, 16, ticks, 8, flags), "read timestamps")
         elapsed = (ticks[1] - ticks[0]) % (1 << self.adapter.timestamp_bits)
         return float(elapsed * self.adapter.limits.timestampPeriod * 1e-9)
+
+    def shaders(self, plan: Plan, code: Code, modules: Sequence[bytes]) -> list[Shader]:
+        """What each function's pipeline is made from, or a refusal."""
+        features, subgroup = self.target.features, self.target.subgroup
+        if missing := code.features - features:
+            raise DeviceError(f"{plan.name} needs {', '.join(sorted(missing))}, which {self} lacks")
+        tensors = [param.symbol for param in plan.params if param.mode != "scalar"]
+        bindings = {buffer: n for n, buffer in enumerate([*tensors, *plan.scratch, plan.error])}
+        shaders = []
+        for function, text, spirv in zip(plan.functions, code.units, modules, strict=True):
+            pushed = push_format(scalar_format(function)).size
+            refuse_excess(self.adapter, plan.name, len(function.buffers), pushed)
+            shader = Shader(spirv, self.descriptors.interface(tuple(bindings[b] for b in function.buffers), pushed))
+            if "GL_KHR_shader_subgroup" in text:  # made for one size of sub-group, where a driver may have several
+                stated = function.threads <= subgroup * self.adapter.requirable_subgroups()
+                full = "computeFullSubgroups" in features and function.threads % subgroup == 0
+                shader = shader._replace(subgroup=subgroup if stated else 0, full=full)
+            shaders.append(shader)
+        return shaders
 
     def transfer(self, command: Callable[..., None], *arguments: object) -> None:
         """Records a copy or a fill, after all earlier work and before all later work."""
@@ -208,9 +231,9 @@ class VulkanDevice(Device):
     def _refuse_short_loops(self) -> None:
         """Some releases of lavapipe end a shader's loops early and report nothing, so a long one is tried."""
         count, interface = self.array(np.array(100_000, np.uint32)), self.descriptors.interface((0,), 0)
-        pipelines, _ = build_pipelines(self.handle, [Shader(compile_binary("glsl", LONG_LOOP), interface.layout)], b"")
+        pipelines, _ = build_pipelines(self.handle, [Shader(compile_binary("glsl", LONG_LOOP), interface)], b"")
         self.dispatcher(pipelines[0], interface, Dispatch(0, (1, 1), (0,), ()), bytes)((count.handle,))
-        steps = self.integer(count)
+        steps = int(count.numpy())
         destroy_pipelines(self.handle, pipelines)
         if steps != 100_000:
             raise DeviceError(
@@ -227,29 +250,12 @@ class VulkanDevice(Device):
 
 class VulkanProgram(Program):
     def __init__(self, device: VulkanDevice, plan: Plan, code: Code, binary: Binary) -> None:
-        if missing := code.features - device.target.features:
-            raise DeviceError(f"{plan.name} needs {', '.join(sorted(missing))}, which {device} lacks")
         self.device, self.name = device, plan.name
         self.formats = [push_format(scalar_format(function)) for function in plan.functions]
-        tensors = [param.symbol for param in plan.params if param.mode != "scalar"]
-        positions = {buffer: n for n, buffer in enumerate([*tensors, *plan.scratch, plan.error])}
-        self.interfaces = []
-        for function, pushed in zip(plan.functions, self.formats, strict=True):
-            refuse_excess(device.adapter, plan.name, len(function.buffers), pushed.size)
-            bindings = tuple(positions[buffer] for buffer in function.buffers)
-            self.interfaces.append(device.descriptors.interface(bindings, pushed.size))
-        shaders = map(self._shader, plan.functions, code.units, binary, self.interfaces)
-        self.pipelines, _ = build_pipelines(device.handle, shaders, b"")
+        shaders = device.shaders(plan, code, binary[:-1])
+        self.interfaces = [shader.interface for shader in shaders]
+        self.pipelines, _ = build_pipelines(device.handle, shaders, binary[-1])
         weakref.finalize(self, device.dead.extend, self.pipelines)
-
-    def _shader(self, function: Function, text: str, spirv: bytes, interface: Interface) -> Shader:
-        """Code that uses sub-groups was made for one size of them, where a driver might choose among several."""
-        if "GL_KHR_shader_subgroup" not in text:
-            return Shader(spirv, interface.layout)
-        target = self.device.target
-        stated = function.threads <= target.subgroup * self.device.adapter.requirable_subgroups()
-        full = "computeFullSubgroups" in target.features and function.threads % target.subgroup == 0
-        return Shader(spirv, interface.layout, target.subgroup if stated else 0, full)
 
     def prepare(self, commands: Sequence[Command]) -> Batch:
         recorders = [self._recorder(command) for command in commands]

@@ -100,7 +100,7 @@ class Descriptors:
 
     def clear(self) -> None:
         """Drops every set. The queue must be empty."""
-        for interface in self.interfaces.values():
+        for interface in list(self.interfaces.values()):  # a compiling thread may add one
             interface.sets.clear()
         lib.vkResetDescriptorPool(self.device, self.pool, 0)
         self.sets = self.descriptors = 0
@@ -108,7 +108,7 @@ class Descriptors:
 
 class Shader(NamedTuple):
     spirv: bytes
-    layout: CData
+    interface: Interface
     subgroup: int = 0  # the size of sub-group to insist on, if any
     full: bool = False  # whether to insist that none is partly empty
 
@@ -148,7 +148,7 @@ def _pipeline(device: CData, shader: Shader, cache: CData) -> CData:
         module=module,
         pName=b"main",
     )
-    info = new("ComputePipelineCreateInfo", stage=stage[0], layout=shader.layout, basePipelineIndex=-1)
+    info = new("ComputePipelineCreateInfo", stage=stage[0], layout=shader.interface.layout, basePipelineIndex=-1)
     pipeline = ffi.new("VkPipeline*")
     result = lib.vkCreateComputePipelines(device, cache, 1, info, NULL, pipeline)
     lib.vkDestroyShaderModule(device, module, NULL)
