@@ -2,43 +2,41 @@
 
 import ctypes
 import importlib
+import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 
 from tkc.ir.errors import DeviceError
-
-# hiprtc ends the process on an architecture that it does not know, so no other reaches it.
-AMD_ARCHITECTURES = (
-    "gfx908 gfx90a gfx942 gfx1030 gfx1031 gfx1032 gfx1034 gfx1035 gfx1036 "
-    "gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1200 gfx1201"
-).split()
 
 
 def compile_binary(language: str, text: str, options: Sequence[str] = (), arch: str = "") -> bytes:
     """Compiles one unit of generated source, or raises `DeviceError`."""
     if language == "glsl":
-        library = _shaderc()
-        return _with_shaderc(library, text) if library else _with_glslang(text)
+        if library := _shaderc():
+            return _with_shaderc(library, text)
+        return _with_program("glslang", [_glslang(), "--stdin", "-S", "comp", "--target-env", "vulkan1.1", "-o"], text)
     if language == "hip":
-        if arch not in AMD_ARCHITECTURES:
-            raise DeviceError(f"unknown AMD architecture {arch!r}; the known ones are {', '.join(AMD_ARCHITECTURES)}")
-        return _with_rtc(load_rtc("hip"), "Code", text, [f"--offload-arch={arch}", *options])
+        if not re.fullmatch(r"gfx[0-9a-f]+", arch):
+            raise DeviceError(f"unknown AMD architecture {arch!r}; they are written like gfx1100")
+        # hiprtc ends its process on an architecture that it does not know, and its LLVM can clash with a driver's.
+        command = [sys.executable, "-P", "-m", __name__, f"--offload-arch={arch}", *options]
+        return _with_program(f"hiprtc for {arch}", command, text, PYTHONPATH=os.pathsep.join(sys.path))
     if language == "cuda":
         if not re.fullmatch(r"sm_\d+[af]?", arch):
             raise DeviceError(f"unknown NVIDIA architecture {arch!r}; they are written like sm_90")
-        return _with_rtc(load_rtc("cuda"), "CUBIN", text, [f"--gpu-architecture={arch}", *options])
+        return _with_rtc("cuda", text, [f"--gpu-architecture={arch}", *options])
     raise DeviceError(f"{language} has no binary that is independent of a device; use glsl, hip or cuda")
 
 
 def require_glsl_compiler() -> None:
-    if not _shaderc() and not _glslang():
-        raise DeviceError("no GLSL compiler: install libshaderc or glslang (Debian: apt install libshaderc1)")
+    if not _shaderc():
+        _glslang()
 
 
 @cache
@@ -86,40 +84,39 @@ def _with_shaderc(library: ctypes.CDLL, text: str) -> bytes:
         library.shaderc_result_release(result)
 
 
-def _glslang() -> str | None:
-    return shutil.which("glslang") or shutil.which("glslangValidator")
+def _glslang() -> str:
+    if path := shutil.which("glslang") or shutil.which("glslangValidator"):
+        return path
+    raise DeviceError("no GLSL compiler: install libshaderc or glslang (Debian: apt install libshaderc1)")
 
 
-def _with_glslang(text: str) -> bytes:
+def _with_program(name: str, command: list[str], text: str, **environment: str) -> bytes:
+    """Runs a compiler that reads its standard input and writes the file named last."""
     import subprocess
 
-    require_glsl_compiler()
     with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "shader.spv")
-        command = [str(_glslang()), "--stdin", "-S", "comp", "--target-env", "vulkan1.1", "-o", str(output)]
-        done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
+        output = Path(folder, "binary")
+        done = subprocess.run(
+            [*command, output], input=text.encode(), capture_output=True, env={**os.environ, **environment}
+        )
         if done.returncode:
-            raise DeviceError(f"glslang could not compile the shader:\n{done.stdout}{done.stderr}")
+            log = (done.stdout + done.stderr).decode(errors="replace").strip()
+            crash = "it crashed, as it does on an architecture that it does not know\n" * (done.returncode < 0)
+            raise DeviceError(f"{name} failed: {crash}{log}".strip())
         return output.read_bytes()
 
 
-def load_rtc(language: str) -> ModuleType:
-    """The bindings of hiprtc or NVRTC, once their library has loaded."""
-    package, name = {"hip": ("rocm", "hiprtc"), "cuda": ("cuda", "nvrtc")}[language]
-    try:
-        rtc = importlib.import_module(f"{package}.bindings.{name}")
-        getattr(rtc, f"{name}Version")()
-    except ImportError:
-        raise DeviceError(f"{name} is missing: install tkc with its `{language}` extra") from None
-    except RuntimeError as error:
-        where = "install ROCm, or set ROCM_PATH" if language == "hip" else "install tkc with its `cuda` extra"
-        raise DeviceError(f"the {name} library did not load ({error}): {where}") from None
-    return rtc
-
-
-def _with_rtc(rtc: ModuleType, product: str, text: str, options: list[str]) -> bytes:
+def _with_rtc(language: str, text: str, options: list[str]) -> bytes:
     """hiprtc copies NVRTC's interface, but for the prefix and the name of what it makes."""
-    prefix = rtc.__name__.rpartition(".")[2]
+    package, prefix, product = {"hip": ("rocm", "hiprtc", "Code"), "cuda": ("cuda", "nvrtc", "CUBIN")}[language]
+    try:
+        rtc = importlib.import_module(f"{package}.bindings.{prefix}")
+        getattr(rtc, f"{prefix}Version")()
+    except ImportError:
+        raise DeviceError(f"{prefix} is missing: install tkc with its `{language}` extra") from None
+    except RuntimeError as error:
+        cure = "install ROCm, or set ROCM_PATH" if language == "hip" else "install tkc with its `cuda` extra"
+        raise DeviceError(f"the {prefix} library did not load ({error}): {cure}") from None
 
     def call(name: str, *arguments: object) -> list[object]:
         status, *results = getattr(rtc, prefix + name)(*arguments)
@@ -145,3 +142,10 @@ def _with_rtc(rtc: ModuleType, product: str, text: str, options: list[str]) -> b
         return fetch(product)
     finally:
         call("DestroyProgram", program.createRef() if prefix == "hiprtc" else program)  # type: ignore[attr-defined]
+
+
+if __name__ == "__main__":
+    try:
+        Path(sys.argv[-1]).write_bytes(_with_rtc("hip", sys.stdin.buffer.read().decode(), sys.argv[1:-1]))
+    except DeviceError as failure:
+        sys.exit(str(failure))

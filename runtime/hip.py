@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,11 +21,14 @@ RENAMED = {  # where HIP's name is not CUDA's
     "CtxSynchronize": "DeviceSynchronize",
     "EventCreate": "EventCreateWithFlags",
 }
+DRIVER_FILES = ("/dev/kfd", "/dev/dxg")  # on Linux, and on Linux under Windows
 MAX_THREADS_ON_AXIS = 2**32 - 1  # of a whole launch
 
 
 def find() -> list[Callable[[str], Device]]:
     """Asks the library itself, which is much quicker than importing its bindings."""
+    if sys.platform == "linux" and not any(map(os.path.exists, DRIVER_FILES)):
+        raise DeviceError("no AMD driver (/dev/kfd): it needs an AMD GPU and ROCm")
     from rocm.bindings.util.paths import get_library_path
 
     try:
@@ -43,15 +47,10 @@ class HipDevice(StreamDevice):
     def __init__(self, ordinal: int, count: int, name: str) -> None:
         from rocm.bindings import hip
 
-        from .compilers import AMD_ARCHITECTURES, load_rtc
-
         self.ordinal, self._alone, self._hip = ordinal, count == 1, hip
         self._images: list[bytes] = []
         properties = self._call("GetDeviceProperties", ordinal)
         arch = properties.gcnArchName.partition(":")[0]  # code built without its options runs under all of them
-        if arch not in AMD_ARCHITECTURES:
-            raise DeviceError(f"{properties.name} is a {arch}, for which tkc makes no HIP code: use opencl or vulkan")
-        load_rtc("hip")
         target = Target(
             "hip",
             arch=arch,

@@ -67,7 +67,7 @@ def open_device(name):
     if name == "hip" and not opens("hip"):
         import hip_shim
 
-        registry.device()
+        registry.device()  # settles the default first
         registry._opened["hip:0"] = hip_shim.device()
     return registry.device(name)
 
@@ -76,7 +76,7 @@ def open_device(name):
 def device(request):
     try:
         return open_device(request.param)
-    except DeviceError as error:
+    except (DeviceError, ImportError) as error:
         if request.config.getoption("device"):
             pytest.fail(str(error), pytrace=False)
         toolchains.missing(str(error))

@@ -39,3 +39,16 @@ def activate():
     os.environ["VK_ADD_DRIVER_FILES" if has_gpu else "VK_DRIVER_FILES"] = str(prefix / "share/vulkan/icd.d")
     if not os.path.exists("/dev/kfd"):  # where there is an AMD GPU, its own ROCm is used
         os.environ["ROCM_PATH"] = str(prefix)
+
+
+def binary(language, text, options=(), arch=""):
+    """`compile_binary`, except that a compiler that is not installed is `missing`."""
+    from tkc.ir.errors import DeviceError
+    from tkc.runtime.compilers import compile_binary
+
+    try:
+        return compile_binary(language, text, options, arch)
+    except DeviceError as error:
+        if ": install " in str(error):
+            missing(str(error))
+        raise

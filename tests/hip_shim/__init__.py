@@ -9,7 +9,6 @@ from unittest import mock
 
 from tkc.ir.errors import DeviceError
 from tkc.runtime import hip
-from tkc.runtime.compilers import load_rtc
 
 HERE = Path(__file__).parent
 ARCHITECTURES = ("gfx1100", "gfx1201", "gfx90a", "gfx942")  # the stand-in's devices, in order
@@ -63,10 +62,9 @@ class ShimDevice(hip.HipDevice):
 
 @cache
 def device(arch="gfx1100"):
-    load_rtc("hip")  # from the real ROCm, before its path changes
     with (
         mock.patch.dict(os.environ, ROCM_PATH=str(library().parents[1])),
-        mock.patch.object(hip, "HipDevice", ShimDevice),
+        mock.patch.multiple(hip, HipDevice=ShimDevice, DRIVER_FILES=[HERE]),
     ):
         ordinal = ARCHITECTURES.index(arch)
         return hip.find()[ordinal](f"hip:{ordinal}")
