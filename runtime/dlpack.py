@@ -98,9 +98,9 @@ def export(
             device.order(0, stream or 0)
         data = view(array, array.handle, array.shape, array.dtype)
     bfloat = data.dtype.kind == "V"
-    data = data.view(np.uint16) if bfloat else data
+    plain = data.view(np.dtype(np.uint16 if bfloat else data.dtype.str))
     versioned = max_version and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
-    capsule = data.__dlpack__(max_version=max_version) if versioned else data.__dlpack__()
+    capsule = plain.__dlpack__(max_version=max_version) if versioned else plain.__dlpack__()
     tensor = _tensor(capsule)
     tensor.device_type, tensor.device_id = where
     if bfloat:

@@ -7,6 +7,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -30,11 +31,13 @@ HUGE_PAGE = 1 << 21
 _offsets = itertools.cycle(range(0, 16 * 4352, 4352))
 
 
+@cache
 def host_type(dtype: DType) -> HostType:
     if dtype.name == "bf16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat: HostType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat
     return np.dtype(NUMPY_NAMES[dtype])
 
 

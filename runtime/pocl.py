@@ -43,6 +43,11 @@ def _private_folder() -> str | None:
     with suppress(OSError, AttributeError):
         if not os.statvfs(tempfile.gettempdir()).f_flag & os.ST_NOEXEC:
             folder, owner = tempfile.mkdtemp(prefix="tkc-pocl-"), os.getpid()
-            atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+            atexit.register(_remove, folder, owner)
             return folder
     return None
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

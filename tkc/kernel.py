@@ -206,7 +206,8 @@ class Kernel:
         return _restore, (self._definition.origin, self.name, self._device and self._device.name, self.schedule)
 
     def __repr__(self) -> str:
-        return f"<kernel {self.name}({', '.join(self.signature.positional)}){f' on {self._device}' if self._device else ''}>"
+        where = f" on {self._device.name}" if self._device else ""
+        return f"<kernel {self.name}({', '.join(self.signature.positional)}){where}>"
 
 
 @lru_cache(256)

@@ -12,6 +12,8 @@ from .ir.errors import CompileError
 from .ir.schedule import Schedule
 from .kernel import Definition, Kernel
 
+MAX_READ = 1 << 26  # characters; the parser refuses far fewer
+
 
 class Origin(NamedTuple):
     """All that a module is made from."""
@@ -88,7 +90,8 @@ def parse(text: str, /, **constants: object) -> Module:
 def load(path: str | os.PathLike[str], /, **constants: object) -> Module:
     """Checks the kernels and schedules in a `.tk` file. Keywords override its constants."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        with open(path, encoding="utf-8") as file:
+            text = file.read(MAX_READ)
     except UnicodeDecodeError as error:
         raise CompileError(f"{os.fspath(path)} is not UTF-8 text: {error.reason} at byte {error.start}") from None
     return Module(text, os.fspath(path), Path(path).absolute(), constants)

@@ -42,7 +42,8 @@ def _inputs(signature: Signature) -> list[str]:
 
 def _define(kernel: Kernel, backward: Kernel | None) -> Any:
     torch, signature, names = import_module("torch"), kernel.signature, _inputs(kernel.signature)
-    label = f"{kernel.name if kernel.name.isascii() else 'kernel'}_{cache.digest(kernel.key, backward and backward.key)[:16]}"
+    digest = cache.digest(kernel.key, backward and backward.key)[:16]  # PyTorch's caches go by the operator's name
+    label = f"{kernel.name if kernel.name.isascii() else 'kernel'}_{digest}"
     if label in _operators:
         return _operators[label]
     if len(signature.results) == len(signature.tensors):
