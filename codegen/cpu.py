@@ -1,0 +1,81 @@
+"""OpenCL C for processors, where every operator takes vectors.
+
+A vector of `bool` is a vector of `int`, with all of a lane's bits set for true. The OpenCL compilers
+for processors are all built on Clang, whose built-ins are quicker than their libraries.
+"""
+
+from dataclasses import replace
+
+from tkc.ir.nodes import Const, Expr, Number, Op
+from tkc.ir.types import BOOL, I32, DType
+
+from .expressions import ATOM, Code, apply, cast, constant, signed, stored
+from .opencl import OPENCL, OpenCL
+
+_OWN = {"min.float", "max.float", "fmin.float", "fmax.float", "abs.float"}
+_MASKS = {"and": "bitand", "or": "bitor", "bitand": "bitand", "bitor": "bitor", "bitxor": "bitxor"}
+
+
+class CpuOpenCL(OpenCL):
+    dialect = replace(
+        OPENCL,
+        templates=("opencl", "cpu", "exponentials", "common"),
+        functions={key: name for key, name in OPENCL.functions.items() if key not in _OWN},
+        fast_functions={},
+    )
+    alignment = 64
+
+    def type(self, dtype: DType) -> str:
+        return super().type(I32.vector(dtype.lanes) if dtype.kind == "bool" and dtype.lanes > 1 else dtype)
+
+    def pointee(self, dtype: DType) -> str:
+        return f"tk_unaligned_{dtype}" if dtype.lanes > 1 else self.type(dtype)
+
+    def literal(self, value: Number, dtype: DType) -> Code:
+        if dtype.lanes == 1:
+            return super().literal(value, dtype)
+        return self.pack([Const(-int(value), I32) if dtype.kind == "bool" else Const(value, dtype.scalar)], dtype)
+
+    def convert(self, value: Code, dtype: DType) -> Code:
+        if dtype.lanes == 1:
+            return super().convert(value, dtype)
+        if value.dtype.kind == "bool":
+            value = self.binary("bitand", value.typed(I32.vector(dtype.lanes)), Code("1", I32))
+        if self.type(value.dtype) == self.type(dtype):
+            return value.typed(dtype)
+        if value.dtype.is_integer and dtype.is_integer and value.dtype.bits == dtype.bits:
+            return self.reinterpret(value, dtype)
+        return Code(f"__builtin_convertvector({value}, {self.type(dtype)})", dtype)
+
+    def mask(self, condition: Code, dtype: DType) -> Code:
+        if condition.dtype.lanes == 1:
+            return condition
+        source, to = (I32.vector(t.lanes) if t.kind == "bool" else signed(t) for t in (condition.dtype, dtype))
+        return self.convert(condition.typed(source), to)
+
+    def operation(self, node: Op) -> Expr:
+        op, args, dtype = node.op, node.args, node.dtype
+        if op in ("broadcast", "pack"):
+            parts = [apply("neg", cast(arg, I32), exact=True) for arg in args] if dtype.kind == "bool" else args
+            return self.pack(parts, dtype)
+        if not args or args[0].dtype.lanes == 1:
+            return super().operation(node)
+        operand = args[0].dtype
+        match op:
+            case "lanes":
+                chosen = "".join(f"{int(constant(lane) or 0):x}" for lane in args[1:])
+                text = f"{self.code(args[0]).at(ATOM)}.s{chosen}"
+                return cast(Code(text, I32), BOOL) if dtype == BOOL else Code(text, dtype)
+            case "any":
+                return self.call(f"tk_any_{operand}", BOOL, *args)
+            case "isinf":
+                return Op("eq", (apply("abs", args[0]), Const(float("inf"), operand)), dtype)
+            case "isnan":
+                return apply("not", Op("le", (apply("abs", args[0]), Const(float("inf"), operand)), dtype))
+            case "not":
+                return apply("invert", args[0])
+            case "lt" | "le" | "eq" | "ne" if operand.kind != "bool":
+                return self.mask(self.binary(op, args[0], args[1], signed(stored(operand))), dtype).typed(dtype)
+            case _ if operand.kind == "bool" and op in _MASKS:
+                return self.binary(_MASKS[op], args[0], args[1])
+        return super().operation(node)

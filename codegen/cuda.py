@@ -1,0 +1,109 @@
+"""CUDA and HIP, for the run-time compilers: no headers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tkc.ir.nodes import Buffer, Expr, Load
+from tkc.ir.plan import Atomic, Function
+from tkc.ir.types import F32, I32, I64, U32, U64, DType
+
+from .expressions import MATHS, Code, Dialect, bitcast, stored
+from .pointers import PointerPrinter
+from .printer import extent, position
+
+STATIC_SHARED_BYTES = 48 * 1024  # beyond which CUDA's shared memory must be sized at the launch
+
+_NAMES = {op: op for op in f"{MATHS} fmod".split()} | {"abs": "fabs", "round": "rint"}
+CUDA = Dialect(
+    templates=("cuda", "ptx", "common"),
+    types={"bool": "bool", "f16": "unsigned short", "bf16": "unsigned short", "f32": "float", "f64": "double"}
+    | {"i8": "signed char", "i16": "short", "i32": "int", "i64": "long long"}
+    | {"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned", "u64": "unsigned long long"},
+    suffixes={"u32": "u", "i64": "LL", "u64": "ULL", "f32": "f"},
+    functions={f"{op}.f32": f"{name}f" for op, name in _NAMES.items()}
+    | {f"{op}.f64": name for op, name in _NAMES.items()}
+    | {"isnan.float": "isnan", "isinf.float": "isinf", "min.integer": "min", "max.integer": "max"},
+    fast_functions={f"{op}.f32": f"__{op}f" for op in "exp log log2 sin cos tan".split()}
+    | {"div.f32": "__fdividef", "min.f32": "fminf", "max.f32": "fmaxf", "min.f64": "fmin", "max.f64": "fmax"},
+    infinity="__builtin_huge_valf()",
+    nan='__builtin_nanf("")',
+    block_id=("(int)blockIdx.x", "(int)blockIdx.y"),
+    thread_id="(int)threadIdx.x",
+    barriers=("__syncthreads();", "__syncthreads();"),
+    inline="static __device__ inline ",
+)
+_VECTORS = {"f32": "float", "f64": "double", "i32": "int", "u32": "uint", "i64": "longlong", "u64": "ulonglong"}
+_BITS = {"f32": "float", "f64": "double", "i32": "int", "u32": "uint", "i64": "longlong", "u64": "longlong"}
+
+
+class Cuda(PointerPrinter):
+    dialect = CUDA
+    restrict = "__restrict__"
+    shared_offset = 0
+
+    def space(self, buffer: Buffer) -> str:
+        return ""
+
+    def type(self, dtype: DType) -> str:
+        return f"{_VECTORS[dtype.name]}{dtype.lanes}" if dtype.lanes > 1 else super().type(dtype)
+
+    def reinterpret(self, value: Code, dtype: DType) -> Code:
+        result = self.call(f"__{_BITS[value.dtype.name]}_as_{_BITS[dtype.name]}", I64 if dtype == U64 else dtype, value)
+        return self.code(bitcast(result, dtype))
+
+    def pack(self, parts: Sequence[Expr], dtype: DType) -> Code:
+        return self.call(f"make_{self.type(dtype)}", dtype, *parts)
+
+    def kernel(self, function: Function, entry: str) -> dict[str, object]:
+        self.shared_offset = 0
+        return super().kernel(function, entry)
+
+    def array(self, buffer: Buffer, name: str) -> None:
+        element, size = self.type(stored(buffer.dtype)), extent(buffer)
+        if buffer.scope != "shared":
+            self.line(f"{element} {name}[{size}];")
+        elif self.target.language == "cuda" and self.running.shared_bytes > STATIC_SHARED_BYTES:
+            start = -(-self.shared_offset // 16) * 16
+            self.shared_offset = start + size * buffer.dtype.bytes
+            assert self.shared_offset <= self.running.shared_bytes, "shared_bytes rounds each array up to 16 bytes"
+            self.line(f"{element}* const {name} = ({element}*)(tk_shared + {start});")
+        else:
+            self.line(f"__shared__ {element} {name}[{size}] __attribute__((aligned(16)));")
+
+    def atomic(self, stmt: Atomic) -> str | None:
+        op, dtype = stmt.op, stmt.target.dtype
+        if op == "mul" or (dtype.is_float and op != "add"):
+            return None
+        if dtype == I64 and op not in ("min", "max"):
+            dtype = U64
+        pointer = self.address(stmt.target.buffer, position(stmt.target), dtype)
+        return self.call(
+            f"atomic{op.removeprefix('bit').capitalize()}", dtype, pointer, bitcast(stmt.value, dtype)
+        ).text
+
+    def compare_and_swap(self, cell: Load, old: Code, new: Code) -> str:
+        return f"atomicCAS({self.address(cell.buffer, position(cell), old.dtype)}, {old}, {new})"
+
+    def cast(self, value: Expr, dtype: DType) -> Expr:
+        if self.target.language == "cuda" and value.dtype == F32 and dtype in (I32, U32):  # saturates; NaN gives 0
+            return self.call(f"__float2{_BITS[dtype.name]}_rz", dtype, value)
+        return super().cast(value, dtype)
+
+    def options(self, code: str) -> tuple[str, ...]:
+        return ("--ftz=true", "--fmad=true", "--disable-warnings", *(["--prec-sqrt=false"] if self.fast_math else []))
+
+
+class Hip(Cuda):
+    dialect = replace(CUDA, templates=("cuda", "hip", "common"))
+
+    def type(self, dtype: DType) -> str:
+        return f"tk_vector_{dtype}" if dtype.lanes > 1 else super().type(dtype)
+
+    def pack(self, parts: Sequence[Expr], dtype: DType) -> Code:
+        return Code(f"{self.type(dtype)}{{{', '.join(self.code(part).text for part in parts)}}}", dtype)
+
+    def component(self, vector: Code, lane: int) -> Code:
+        return Code(f"{vector}[{lane}]", vector.dtype.scalar)
+
+    def options(self, code: str) -> tuple[str, ...]:
+        return ("-O3", "-w", "-ffp-contract=fast", "-fgpu-flush-denormals-to-zero", "-munsafe-fp-atomics")

@@ -1,0 +1,268 @@
+"""GLSL 4.50 for Vulkan: one compute shader for each function."""
+
+import re
+from collections.abc import Sequence
+
+from tkc.ir.nodes import Buffer, Expr, Load, Op
+from tkc.ir.plan import Atomic, Function, Plan
+from tkc.ir.types import F32, F64, I32, U32, U64, DType
+from tkc.ir.walk import expressions, loads, statements
+
+from .expressions import Code, Dialect, apply, bitcast, cast, constant, stored, unsigned
+from .library import helpers, render
+from .printer import Printer, Source, carrier, extent, position
+
+GLSL = Dialect(
+    templates=("glsl", "exponentials", "maths", "common"),
+    types={"bool": "bool", "f16": "uint", "bf16": "uint", "f32": "float", "f64": "double"}
+    | {"i8": "int", "i16": "int", "i32": "int", "i64": "int64_t"}
+    | {"u8": "uint", "u16": "uint", "u32": "uint", "u64": "uint64_t"},
+    suffixes={"u8": "u", "u16": "u", "u32": "u", "i64": "L", "u64": "UL", "f64": "LF"},
+    functions={f"{op}.float": op for op in "abs floor ceil isnan isinf".split()}
+    | {f"{op}.integer": op for op in "abs min max".split()}
+    | {"round.float": "roundEven", "rsqrt.f32": "inversesqrt", "sqrt.f32": "sqrt", "sqrt.f64": "sqrt"}
+    | {"div.f32": "tk_div_f32"},
+    fast_functions={f"{op}.f32": op for op in "exp exp2 log log2 sin cos tan asin acos".split()}
+    | {"min.float": "min", "max.float": "max", "fmin.float": "min", "fmax.float": "max", "fma.float": "fma"}
+    | {"div.f32": ""},
+    infinity="(1.0 / 0.0)",
+    nan="(0.0 / 0.0)",
+    block_id=("int(gl_WorkGroupID.x)", "int(gl_WorkGroupID.y)"),
+    thread_id="int(gl_LocalInvocationID.x)",
+    barriers=("barrier();", "memoryBarrierBuffer(); barrier();"),
+    inline="",
+    unroll="[[unroll]]",
+    constant="",  # `const` would make glslang fold the value, and it does not fold as the device computes
+    precise="precise ",
+    wraps=True,
+)
+_VECTORS = {"f32": "vec", "f64": "dvec", "i32": "ivec", "u32": "uvec", "i64": "i64vec", "u64": "u64vec"}
+_NARROW = {"i8": "int8_t", "u8": "uint8_t", "i16": "int16_t", "u16": "uint16_t"}
+_BITS = {"f32": "float", "f64": "double", "i32": "int", "u32": "uint", "i64": "int64", "u64": "uint64"}
+
+# What in a shader's text calls for which extension of GLSL, and which feature of the device.
+_USES = [
+    (re.compile(r"\[\[unroll"), "GL_EXT_control_flow_attributes", ""),
+    (re.compile(r"\b(u?int64_t|[iu]64vec\d|\d\w*L)\b"), "GL_ARB_gpu_shader_int64", "shaderInt64"),
+    (re.compile(r"\b(double|dvec\d)\b|\dLF\b"), "", "shaderFloat64"),
+    (re.compile(r"\bu?int8_t\b"), "GL_EXT_shader_8bit_storage", "storageBuffer8BitAccess"),
+    (re.compile(r"\bu?int16_t\b"), "GL_EXT_shader_16bit_storage", "storageBuffer16BitAccess"),
+    (re.compile(r"\bsubgroupShuffle\("), "GL_KHR_shader_subgroup_shuffle", ""),
+]
+
+
+def bindings(plan: Plan) -> tuple[Buffer, ...]:
+    """The plan's buffers, in the order of their binding numbers."""
+    tensors = (param.symbol for param in plan.params if isinstance(param.symbol, Buffer))
+    return (*tensors, *plan.scratch, *([plan.error] if plan.error else []))
+
+
+class Glsl(Printer):
+    """GLSL has no pointers, so each type that memory is accessed as needs a declaration: a view.
+
+    Narrow values are held in 32 bits. A binding may have many views, but a shared array only one.
+    """
+
+    dialect = GLSL
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.views: dict[tuple[Buffer, DType], str] = {}
+        self.layouts: dict[Buffer, DType] = {}  # the one view of each shared array
+        self.shared: list[str] = []
+        self.extensions: set[str] = set()
+        self.features: set[str] = set()
+
+    def type(self, dtype: DType) -> str:
+        return f"{_VECTORS[dtype.name]}{dtype.lanes}" if dtype.lanes > 1 else super().type(dtype)
+
+    def convert(self, value: Code, dtype: DType) -> Code:
+        source = value.dtype
+        result = (
+            value.typed(dtype) if self.type(source) == self.type(dtype) else self.call(self.type(dtype), dtype, value)
+        )
+        if dtype.bits >= 32 or (dtype.limits[0] <= source.limits[0] and source.limits[1] <= dtype.limits[1]):
+            return result
+        if dtype.kind == "int":
+            return Code(f"bitfieldExtract({result}, 0, {dtype.bits})", dtype)
+        return self.binary("bitand", result, Code(f"{dtype.limits[1]:#x}u", dtype))
+
+    def reinterpret(self, value: Code, dtype: DType) -> Code:
+        if dtype.bits == 64:  # through two words, which needs no 64-bit integers of its own
+            return self.call(f"tk_bits_{value.dtype}_{dtype}", dtype, value)
+        return self.call(f"{_BITS[value.dtype.name]}BitsTo{_BITS[dtype.name].capitalize()}", dtype, value)
+
+    def pack(self, parts: Sequence[Expr], dtype: DType) -> Code:
+        return self.call(self.type(dtype), dtype, *parts)
+
+    def operation(self, node: Op) -> Expr:
+        if node.op == "mul" and node.dtype.is_float and 0 in map(constant, node.args) and not self.fast_math:
+            return self.call(f"tk_product_{node.dtype}", node.dtype, *node.args)
+        return super().operation(node)
+
+    # Memory
+
+    def has_float_add(self, buffer: Buffer) -> str | None:
+        feature = f"shader{'Buffer' if buffer in self.globals else 'Shared'}Float{buffer.dtype.bits}AtomicAdd"
+        return feature if feature in self.target.features else None
+
+    def is_native(self, stmt: Atomic) -> bool:
+        if stmt.target.dtype.is_float:
+            return stmt.op == "add" and bool(self.has_float_add(stmt.target.buffer))
+        return stmt.op != "mul"
+
+    def lay_out(self, function: Function) -> None:
+        """Declares each shared array as its widest access, and as bits if it is compared and swapped."""
+        self.layouts = {}
+        swapped = set()
+        for stmt in statements(function.body):
+            written = [target] if isinstance(target := getattr(stmt, "target", None), Load) else []
+            for access in (*written, *(load for expr in expressions(stmt) for load in loads(expr))):
+                if access.buffer.scope == "shared":
+                    dtype = stored(access.dtype)
+                    view = carrier(dtype) if dtype.lanes * dtype.bits >= 32 else U32
+                    self.layouts[access.buffer] = max(
+                        view, self.layouts.get(access.buffer, view), key=lambda t: t.lanes
+                    )
+            if isinstance(stmt, Atomic) and not self.is_native(stmt):
+                swapped.add(stmt.target.buffer)
+        self.layouts.update({b: unsigned(b.dtype) for b in swapped if b in self.layouts})
+
+    def array(self, buffer: Buffer, name: str) -> None:
+        if buffer.scope != "shared":
+            self.line(f"{self.type(stored(buffer.dtype))} {name}[{extent(buffer)}];")
+        elif view := self.layouts.get(buffer):
+            size = -(-extent(buffer) * buffer.dtype.bits // (view.bits * view.lanes))
+            self.shared.append(f"shared {self.type(view)} {name}[{size}];")
+
+    def moves_whole(self, access: Load) -> bool:
+        if not super().moves_whole(access):
+            return False
+        whole = carrier(stored(access.dtype))
+        view = self.layouts.get(access.buffer, whole)
+        return view.scalar == whole.scalar and view.lanes >= whole.lanes and (view == whole or whole.lanes == 1)
+
+    def view(self, buffer: Buffer, dtype: DType) -> str:
+        if (buffer, dtype) not in self.views:
+            name = self.names[buffer]
+            self.views[buffer, dtype] = name if dtype == self.plain(buffer) else f"{name.rstrip('_')}_as_{dtype}"
+        return self.views[buffer, dtype]
+
+    def plain(self, buffer: Buffer) -> DType:
+        """What holds one element of global or shared memory: its own type, or a word of several."""
+        dtype = stored(buffer.dtype)
+        if buffer in self.layouts:
+            return self.layouts[buffer].scalar
+        return dtype if dtype.bits >= 32 or f"storageBuffer{dtype.bits}BitAccess" in self.target.features else U32
+
+    def place(self, buffer: Buffer, index: Expr, dtype: DType) -> Code:
+        view = self.layouts.get(buffer, dtype)
+        index = cast(index, I32)
+
+        def divided(by: int) -> Expr:
+            known = constant(index)
+            return apply("floordiv", index, by, exact=True) if known is None else index.like(int(known) // by)
+
+        name = self.names[buffer] if buffer in self.layouts else self.view(buffer, dtype)
+        text = f"{name}[{self.code(divided(view.lanes * view.bits // buffer.dtype.bits))}]"
+        if view.lanes > dtype.lanes:
+            text += f"[{self.code(apply('bitand', divided(view.bits // buffer.dtype.bits), view.lanes - 1))}]"
+        return Code(text, dtype)
+
+    def element(self, buffer: Buffer, index: Expr) -> Code:
+        return super().element(buffer, cast(index, I32))
+
+    def field(self, buffer: Buffer, index: Expr) -> Expr:
+        """The first bit of a narrow element within its word."""
+        return apply("mul", apply("bitand", cast(index, I32), 32 // buffer.dtype.bits - 1), buffer.dtype.bits)
+
+    def read(self, buffer: Buffer, index: Expr, dtype: DType) -> Expr:
+        if self.is_private(buffer):
+            return self.element(buffer, index)
+        place = self.place(buffer, index, self.plain(buffer))
+        if dtype.bits >= 32:
+            return bitcast(place, dtype) if place.dtype != dtype else place
+        if place.dtype == dtype:
+            return self.call(self.type(dtype), dtype, place)
+        word = cast(place, I32) if dtype.kind == "int" else place
+        return self.call("bitfieldExtract", dtype, word, self.field(buffer, index), Code(str(dtype.bits), I32))
+
+    def write(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        if self.is_private(buffer):
+            return super().write(buffer, index, value)
+        dtype, holder = value.dtype, self.plain(buffer)
+        if dtype.bits >= 32 or holder == dtype:
+            value = bitcast(value, holder) if dtype.bits >= 32 else self.call(_NARROW[dtype.name], dtype, value)
+            return self.line(f"{self.place(buffer, index, holder)} = {self.code(value)};")
+        with self.block():  # the word's other elements may belong to other threads
+            index = self.define("at", index)
+            bits = self.define("bits", cast(bitcast(value, unsigned(dtype)), U32))
+            word, first = self.place(buffer, index, U32), self.define("first", self.field(buffer, index))
+            self.line(f"atomicAnd({word}, ~({unsigned(dtype).limits[1]:#x}u << {first}) | ({bits} << {first}));")
+            return self.line(f"atomicOr({word}, {bits} << {first});")
+
+    def atomic_place(self, cell: Load, dtype: DType) -> Code:
+        if dtype.bits == 64 and dtype.is_integer:
+            self.extensions.add("GL_EXT_shader_atomic_int64")
+            self.features.add(f"shader{'Buffer' if cell.buffer in self.globals else 'Shared'}Int64Atomics")
+        return self.place(cell.buffer, position(cell), dtype)
+
+    def atomic(self, stmt: Atomic) -> str | None:
+        buffer, dtype = stmt.target.buffer, stmt.target.dtype
+        if not self.is_native(stmt) or self.plain(buffer) != dtype:
+            return None
+        if dtype.is_float:
+            self.extensions.add("GL_EXT_shader_atomic_float")
+            self.features.add(self.has_float_add(buffer) or "")
+        function = f"atomic{stmt.op.removeprefix('bit').capitalize()}"
+        return self.call(function, dtype, self.atomic_place(stmt.target, dtype), stmt.value).text
+
+    def compare_and_swap(self, cell: Load, old: Code, new: Code) -> str:
+        return f"atomicCompSwap({self.atomic_place(cell, old.dtype)}, {old}, {new})"
+
+    # Shaders
+
+    def declarations(self, function: Function) -> list[str]:
+        lines = []
+        for buffer in function.buffers:
+            views = {dtype: name for (viewed, dtype), name in self.views.items() if viewed is buffer}
+            number = bindings(self.plan).index(buffer)
+            if buffer not in function.written:
+                qualifiers = "restrict readonly "
+            else:
+                qualifiers = "coherent " if self.fenced else "restrict " if len(views) == 1 else ""
+            for dtype, name in views.items():
+                element, block = _NARROW.get(dtype.name) or self.type(dtype), f"tk_Binding{number}_{dtype}"
+                lines.append(
+                    f"layout(std430, binding = {number}) {qualifiers}buffer {block} {{ {element} {name}[]; }};"
+                )
+        return lines
+
+    def shader(self, function: Function) -> str:
+        scalars = [f"{self.type(code.dtype)} {code};" for code in self.enter(function)]
+        self.views, self.shared, self.tables, self.extensions, self.depth = {}, [], {}, set(), 1
+        self.lay_out(function)
+        self.body(function.body)
+        body, buffers, tables = "\n".join(self.lines), self.declarations(function), self.table_rows()
+        definitions = helpers(self, body)
+        code = "\n".join([body, *scalars, *buffers, *self.shared, *definitions, *(dtype for dtype, _, _ in tables)])
+        for use, extension, feature in _USES:
+            if use.search(code):
+                self.extensions.add(extension)
+                self.features.add(feature)
+        preserved = []  # float widths for which the driver must not assume finite values
+        for dtype in () if self.fast_math else (F32, F64):
+            feature = f"shaderSignedZeroInfNanPreserveFloat{dtype.bits}"
+            if feature in self.target.features and re.search(
+                rf"\b({self.type(dtype)}|{_VECTORS[dtype.name]}\d)\b", code
+            ):
+                self.extensions.add("GL_EXT_spirv_intrinsics")
+                self.features.add(feature)
+                preserved.append(dtype.bits)
+        context = {"buffers": buffers, "scalars": scalars, "shared": self.shared, "tables": tables, "body": body}
+        header = {"plan": self.plan, "function": function, "extensions": sorted(self.extensions - {""})}
+        return render("glsl/file", helpers=definitions, preserved=preserved, **context, **header)
+
+    def source(self) -> Source:
+        units = tuple(map(self.shader, self.plan.functions))
+        return Source(units, ("main",) * len(units), (), frozenset(self.features - {""}))
