@@ -75,7 +75,7 @@ def _compiler_version() -> tuple[int, int]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError:
-        raise DeviceError("NVRTC is missing; install it with: pip install 'tkc[cuda]'") from None
+        raise DeviceError("NVRTC is missing; install tkc with its `cuda` extra: pip install '.[cuda]'") from None
     return major, minor
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from tkc.ir.errors import DeviceError
 
 NAME = "Portable Computing Language"
+THREAD_COUNTS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # its name before PoCL 4, and since
 
 
 def require_linker() -> None:
@@ -23,8 +24,10 @@ def starting() -> Iterator[None]:
     """Goes around the first use of OpenCL in a process."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     settings = {"PYOPENCL_NO_CACHE": "1"}  # its cache needs a writable home
-    if cores:  # PoCL counts the machine's cores, not those that this process may use
-        settings |= dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"), str(len(cores)))
+    if cores and os.environ.keys().isdisjoint(THREAD_COUNTS):
+        settings |= dict.fromkeys(THREAD_COUNTS, str(len(cores)))  # PoCL would count cores that are not ours
+        if cores[-1] == len(cores) - 1:  # this puts thread n on core n; else threads that wake together share a core
+            settings["POCL_AFFINITY"] = "1"
     if "POCL_CACHE_DIR" not in os.environ and (folder := _private_folder()):
         settings["POCL_CACHE_DIR"] = folder
     settings = {name: value for name, value in settings.items() if name not in os.environ}

@@ -28,6 +28,7 @@ BACKENDS = {  # the module of each
     "interp": "reference",
 }
 DEFAULTS = ("cuda", "hip", "opencl", "vulkan")
+HINTS = {"opencl": "pip install pyopencl", "kompute": "docs/backends.md says how to build it"}
 
 _opened: dict[str, Device] = {}
 _lock = threading.RLock()
@@ -38,8 +39,8 @@ def _find(backend: str) -> Sequence[Opener]:
     try:
         openers: Sequence[Opener] = importlib.import_module(f".{BACKENDS[backend]}", __package__).find()
     except ImportError as error:
-        extra = "" if backend == "opencl" else f"[{backend}]"
-        raise DeviceError(f"{error}; install it with: pip install 'tkc{extra}'") from error
+        hint = HINTS.get(backend, f"install tkc with its `{backend}` extra: pip install '.[{backend}]'")
+        raise DeviceError(f"{error}; {hint}") from error
     return openers
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 
 from tkc.ir.plan import Function, Plan
 
@@ -33,7 +35,7 @@ class StreamDevice(Device):
 
         The names are CUDA's without the `cu`, and so is the order of the arguments: MemAlloc, MemFree,
         MemcpyHtoDAsync, MemcpyDtoHAsync, MemcpyDtoDAsync, MemsetD8Async, StreamSynchronize, StreamWaitEvent,
-        CtxSynchronize, ModuleLoadData, EventCreate, EventRecord and EventDestroy.
+        CtxSynchronize, ModuleLoadData, ModuleUnload, EventCreate, EventRecord and EventDestroy.
         """
 
     @abstractmethod
@@ -59,6 +61,11 @@ class StreamDevice(Device):
     def fail(self, status: object) -> None:
         """Raises the `DeviceError` for what a step gave."""
 
+    @cached_property
+    def retired(self) -> list[int]:
+        """Modules to unload once their last launches have run."""
+        return []
+
     def load(self, plan: Plan, code: Code, binary: Binary) -> Program:
         return StreamProgram(self, plan, code, binary)
 
@@ -80,7 +87,10 @@ class StreamDevice(Device):
         self.call("MemcpyDtoDAsync", destination, source, nbytes, self.stream)
 
     def wait(self) -> None:
+        retired = len(self.retired)
         self.call("CtxSynchronize")
+        for _ in range(retired):
+            self.call("ModuleUnload", self.retired.pop(0))
 
     def time(self, work: Callable[[], object]) -> float:
         with self.lock, self._event() as start, self._event() as stop:
@@ -119,6 +129,7 @@ class StreamProgram(Program):
     def __init__(self, device: StreamDevice, plan: Plan, code: Code, binary: Binary) -> None:
         self.device, self.functions = device, plan.functions
         module = device.call("ModuleLoadData", binary[0])
+        self.finalizer = weakref.finalize(self, device.retired.append, module)
         self.entries = [device.entry(module, *pair) for pair in zip(code.entries, plan.functions, strict=True)]
 
     def prepare(self, commands: Sequence[Command]) -> Batch:
@@ -160,6 +171,8 @@ class StreamProgram(Program):
         def batch(*arguments: object) -> None:
             pack(block, start, *arguments[:count])
             if (steps := streams.get(device.stream)) is None:
+                if device.stream:  # the launches may be captured in a graph, which can outlive this program
+                    self.finalizer.detach()
                 if len(streams) > 64:
                     streams.clear()
                 pairs = zip(commands, map(ctypes.addressof, pointers), strict=True)

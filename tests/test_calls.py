@@ -84,6 +84,8 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_any_strides_as_input_and_output(mod, device, view):
+    for _ in range(3):  # so that the calls are warm
+        mod.flip.on(device)(X, Y=mod.flip.on(device)(X))
     assert_array_equal(mod.flip.on(device)(view(X)), X[:, ::-1])
     storage = view(X * 0 + 7)
     assert mod.flip.on(device)(X, Y=storage) is storage
@@ -105,10 +107,12 @@ def test_a_strided_output_leaves_the_rest_alone(mod, device):
 
 def test_an_input_that_overlaps_an_output_is_read_as_it_was(mod, device):
     flip, same, flat = mod.flip.on(device), X.copy(), np.arange(14, dtype="f4")
+    for _ in range(3):  # so that the call is warm
+        flip(same, Y=X.copy())
     assert_array_equal(flip(same, Y=same), X[:, ::-1])
     assert_array_equal(flip(flat[:12].reshape(3, 4), Y=flat[2:].reshape(3, 4)), X[:, ::-1])
     resident, other = device.array(X), device.array(X)
-    for _ in range(3):  # so that the call is warm
+    for _ in range(3):
         flip(resident, Y=other)
     assert_array_equal(flip(resident, Y=resident).numpy(), X[:, ::-1])
 

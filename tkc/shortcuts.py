@@ -1,7 +1,7 @@
 """Generated Python for a call that keeps recurring: a few guards, and then the driver.
 
-It covers device arrays, and PyTorch tensors on the GPU. No name or value of the user's enters the source: they are
-all bound as globals.
+It covers device arrays, NumPy arrays on the CPU and PyTorch tensors on the GPU. No name or value of the user's
+enters the source: they are all bound as globals.
 """
 
 from __future__ import annotations
@@ -12,11 +12,13 @@ from functools import lru_cache
 from types import CodeType
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from .ir.nodes import Number
 from .operands import Operand, Tensor, Torch
 from .runtime import dlpack
 from .runtime.device import Device
-from .runtime.memory import Array, Layout
+from .runtime.memory import Array, Layout, address, view
 from .runtime.streams import StreamDevice
 from .signature import Signature, plain_range
 
@@ -42,13 +44,13 @@ class Case(NamedTuple):
 
 def kind(signature: Signature, args: tuple[object, ...], keywords: Mapping[str, object]) -> object:
     """Tells apart calls that need different shortcuts. Their guards have the last word."""
-    torch = getattr(sys.modules.get("torch"), "Tensor", ())
+    shaped = np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
     values: tuple[Tensor, ...] = (*args, *keywords.values())
     sizes = [size for name, size in keywords.items() if name in signature.sizes and type(size) is int]
     return (
         *keywords,
         *sizes,
-        *[v.layout if type(v) is Array else (v.shape, v.device) if isinstance(v, torch) else None for v in values],
+        *[v.layout if type(v) is Array else (type(v), v.shape) if isinstance(v, shaped) else None for v in values],
     )
 
 
@@ -58,6 +60,8 @@ def steered(steering: frozenset[str], scalars: Mapping[str, Number]) -> tuple[Nu
 
 def make(case: Case, fallback: Call) -> Call | None:
     tensors = case.tensors.values()
+    if case.device.host_memory and all(type(tensor.value) is np.ndarray and tensor.nbytes for tensor in tensors):
+        return _NumPyWriter(case).function(fallback)
     if tensors and all(type(tensor.value) is Array for tensor in tensors):
         return _Writer(case).function(fallback)
     on_device = all(t.host is None and t.memory and t.memory.place == dlpack.place(case.device) for t in tensors)
@@ -90,8 +94,11 @@ class _Writer:
     def allocate(self, layout: Layout) -> str:
         return f"{self.bind(Array)}({self.bind(layout)})"
 
-    def handle(self, var: str) -> str:
+    def handle(self, var: str, given: bool) -> str:
         return f"{var}.handle"
+
+    def result(self, var: str, layout: Layout) -> str:
+        return var
 
     def launch(self, handles: str, scalars: str, written: list[str]) -> list[str]:
         return [
@@ -143,16 +150,17 @@ class _Writer:
         body = ["batch, scratch, flag, faults = run"]
         body += [f"{variables[name]} = {self.allocate(layouts[name])}" for name in made]
         body += self.launch(
-            "".join(f"{self.handle(variables[name])}, " for name in signature.tensors),
+            "".join(f"{self.handle(variables[name], name not in made)}, " for name in signature.tensors),
             ", ".join(variables[name] for name in case.scalars),
             [variables[name] for name in case.tensors if name in signature.written],
         )
-        body.append(f"return {', '.join(variables[name] for name in signature.results)}")
+        results = (self.result(variables[n], layouts[n]) if n in made else variables[n] for n in signature.results)
+        body.append(f"return {', '.join(results)}")
         lines = [
             "def shortcut(args, keywords, falls_back=True):",
             f"    if {' and '.join(present)}:",
             *(f"        {line}" for line in unpack),
-            f"        if {' and '.join(guards)}:",
+            f"        if {' and '.join(guards) or True}:",
             *(f"            {line}" for line in converting),
             f"            run = {bind(case.prepared.runs.get)}(({steering}))",
             f"            if {self.accepts()}:",
@@ -165,7 +173,47 @@ class _Writer:
         return shortcut
 
 
-class _TorchWriter(_Writer):
+class _AddressWriter(_Writer):
+    """For tensors whose guard leaves their address in `{var}_at`."""
+
+    def apart(self, first: tuple[str, Layout], second: tuple[str, Layout]) -> str:
+        return f"not {-second[1].nbytes} < {second[0]}_at - {first[0]}_at < {first[1].nbytes}"
+
+
+class _NumPyWriter(_AddressWriter):
+    """For NumPy arrays that the device uses where they lie."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self.spans: list[tuple[int, str]] = []
+
+    def fits(self, var: str, name: str) -> str:
+        bind, layout = self.bind, self.case.prepared.layouts[name]
+        self.spans.append((layout.nbytes, var))
+        flags = ["c_contiguous", "aligned", *(["writeable"] if name in self.case.signature.written else [])]
+        return (
+            f"type({var}) is {bind(np.ndarray)} and {var}.shape == {bind(layout.shape)} "
+            f"and {var}.dtype == {bind(layout.dtype)} and {' and '.join(f'{var}.flags.{flag}' for flag in flags)} "
+            f"and ({var}_at := {bind(address)}({var}))"
+        )
+
+    def handle(self, var: str, given: bool) -> str:
+        return f"{var}_at" if given else f"{var}.handle"
+
+    def result(self, var: str, layout: Layout) -> str:
+        return f"{self.bind(view)}({var}, {var}.handle, {self.bind(layout.shape)}, {self.bind(layout.dtype)})"
+
+    def launch(self, handles: str, scalars: str, written: list[str]) -> list[str]:
+        device, spans = self.bind(self.case.device), (f"{var}_at: {nbytes}" for nbytes, var in sorted(self.spans))
+        return [
+            f"with {device}.lock, {device}.borrow({{{', '.join(spans)}}}):",
+            "    try:",
+            *(f"        {line}" for line in super().launch(handles, scalars, written)),
+            f"    finally: {device}.synchronize()",
+        ]
+
+
+class _TorchWriter(_AddressWriter):
     """For PyTorch tensors on the device. PyTorch allocates, and the work goes to its current stream."""
 
     def __init__(self, case: Case) -> None:
@@ -185,15 +233,12 @@ class _TorchWriter(_Writer):
             f"and not ({var}_at := {var}.data_ptr()) & 15"
         )
 
-    def apart(self, first: tuple[str, Layout], second: tuple[str, Layout]) -> str:
-        return f"not {-second[1].nbytes} < {second[0]}_at - {first[0]}_at < {first[1].nbytes}"
-
     def allocate(self, layout: Layout) -> str:
         dtype = self.bind(self.library.element_type(layout.dtype))
         return f"{self.bind(self.torch.empty)}({self.bind(layout.shape)}, dtype={dtype}, device={self.where})"
 
-    def handle(self, var: str) -> str:
-        return f"{var}.data_ptr()"
+    def handle(self, var: str, given: bool) -> str:
+        return f"{var}_at" if given else f"{var}.data_ptr()"
 
     def accepts(self) -> str:
         return "run and not run.flag"

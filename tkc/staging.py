@@ -16,6 +16,8 @@ from .runtime.runner import Run
 from .runtime.streams import StreamDevice
 from .signature import Signature
 
+_captured: set[Array] = set()  # error flags that a graph may write at any time
+
 
 def _overlap(a: Operand, b: Operand) -> bool:
     """Exact on the host. Elsewhere, tensors that only interleave may count as overlapping."""
@@ -162,8 +164,10 @@ class Staging:
                 run.batch(*handles, *scalars)
                 if run.flag:
                     device.flags[run.flag] = run.faults
-                    if self.joins and self.library:  # the library's own waits would never look at the flag
-                        self.waits |= not self.library.is_capturing(dlpack.place(device))
+                    if self.joins and self.library and self.library.is_capturing(dlpack.place(device)):
+                        _captured.add(run.flag)
+                    elif self.joins:  # the library's own waits would never look at the flag
+                        self.waits = True
                 if self.waits:
                     device.synchronize()
             except BaseException:

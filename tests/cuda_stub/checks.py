@@ -1,6 +1,7 @@
 """The cuda device against the stand-in driver. `test_cuda.py` runs this in a process of its own."""
 
 import ctypes
+import gc
 import threading
 from dataclasses import replace
 
@@ -81,6 +82,18 @@ def test_a_new_thread_needs_no_context(log):
     thread.start()
     thread.join()
     assert len(log) == 1
+
+
+def test_dead_code_is_unloaded_at_a_wait():
+    device, unloads = tkc.device("cuda"), ctypes.c_int.in_dll(LIBRARY, "unloads")
+    batch = scale(device)
+    gc.collect()
+    device.synchronize()
+    before = unloads.value
+    del batch
+    gc.collect()
+    device.synchronize()
+    assert unloads.value == before + 1
 
 
 def test_time():

@@ -11,6 +11,7 @@ typedef struct { long context; int dynamic_bytes; } Function;
 
 void (*on_launch)(const Config *, void **parameters);
 void (*on_order)(void *first, void *then);
+int unloads;
 static __thread long contexts[16];  // a stack of device numbers plus one
 static __thread int top;
 #define IN_CONTEXT if (!contexts[top]) return INVALID_CONTEXT
@@ -66,6 +67,8 @@ int cuModuleLoadData(long *module, const char *image) {
     IN_CONTEXT;
     return memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : (*module = contexts[top], OK);
 }
+
+int cuModuleUnload(long module) { IN_CONTEXT; return unloads++, OK; }
 
 int cuModuleGetFunction(Function **function, long module, const char *name) {
     *function = malloc(sizeof **function);
