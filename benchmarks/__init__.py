@@ -1,0 +1,1 @@
+"""tkc against PyTorch, Halide and Numba: `python -m benchmarks --help`."""
