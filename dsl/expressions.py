@@ -1,39 +1,29 @@
 """Expressions and type annotations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property, partial, reduce
 from itertools import product
 
 from tkc.ir.errors import CompileError
 from tkc.ir.nodes import FALSE, TRUE, ZERO, Alloc, Buffer, Const, Expr, Load, Require, Stmt, Store
-from tkc.ir.printer import show
+from tkc.ir.printer import describe, show
 from tkc.ir.types import BOOL, I64, DType
 
-from . import limits
+from . import hints, limits
 from .flow import branch
 from .scope import BUILTINS, LOOPS, Binding, Scope, Tensor, Variable
 from .syntax import Node
 from .values import FUNCTIONS, Value, fold, literal, negate
 
 BINARY = {
-    **{"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"},
-    **{"&": "bitand", "|": "bitor", "^": "bitxor", "<<": "shl", ">>": "shr"},
-}
+    "+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow",
+    "&": "bitand", "|": "bitor", "^": "bitxor", "<<": "shl", ">>": "shr",
+}  # fmt: skip
 _UNARY = {"-": "neg", "+": "pos", "~": "invert"}
 
 # An expression beyond these is computed in steps, so that later passes never meet a huge or deep one.
 _NODES, _DEPTH = 1000, 48
-
-
-@contextmanager
-def blame(node: Node) -> Iterator[None]:
-    """Points the errors that have no place yet at `node`."""
-    try:
-        yield
-    except CompileError as error:
-        raise error if error.span else node.error(error.message, error.hint) from None
 
 
 class Expressions(Scope, ABC):
@@ -55,7 +45,7 @@ class Expressions(Scope, ABC):
             raise node.error(message, "use a loop in place of repeated calls")
         if node.kind == "tuple":
             return [self.value(child) for child in node.children]
-        with blame(node):
+        with node:
             values = self._call(node) if node.kind == "call" else [self._single(node)]
             return [self.bounded(value, node, n) for n, value in enumerate(values)]
 
@@ -92,7 +82,7 @@ class Expressions(Scope, ABC):
                 value = self.value(first)
                 for symbol, operand in zip(rest[::2], rest[1::2], strict=True):
                     right = self.value(operand)
-                    with blame(symbol):
+                    with symbol:
                         value = self.bounded(self.rules.apply(BINARY[symbol.text], value, right), symbol)
                 return value
             case "compare", _:
@@ -105,6 +95,7 @@ class Expressions(Scope, ABC):
                 return self._logical(node, self.value)
             case "attribute", (owner, name):
                 hint = f"write `{name.text}` alone" if name.text in BUILTINS else self.suggest(name.text)
+                hint = hints.for_name(owner.text, ()) or hint
                 hint = "write a cast, such as `f32(x)`" if name.text in ("astype", "to") else hint
                 raise node.error(f"there are no modules or attributes, so no `{owner.source}.{name.text}`", hint)
             case "list", _:
@@ -155,7 +146,7 @@ class Expressions(Scope, ABC):
         value = self.value(node)
         if value.dtype.is_float:
             raise node.error(f"{what} must be an integer, not a float", "divide with `//`, or convert with `i64(...)`")
-        with blame(node):
+        with node:
             return self.rules.operand(value, I64)
 
     def condition(self, node: Node) -> Expr:
@@ -200,7 +191,7 @@ class Expressions(Scope, ABC):
         def link(symbol: Node, operand: Node) -> Value:
             nonlocal left
             before, left = left, self.value(operand)
-            with blame(symbol):
+            with symbol:
                 return Value(self.rules.compare(symbol.text, before, left))
 
         result = link(rest[0], rest[1])
@@ -272,7 +263,7 @@ class Expressions(Scope, ABC):
         if isinstance(expr, Const) and expr.value < 0:
             raise node.error(f"the extent {expr.value} is negative")
         if not isinstance(expr, Const) and expr not in self.sizes:
-            self.requires.append(Require(ZERO <= expr, f"the extent `{show(expr)}` is negative", node.span))
+            self.requires.append(Require(expr >= ZERO, f"the extent `{show(expr)}` is negative", node.span))
         return expr
 
     def constant(self, node: Node) -> Value:
@@ -298,11 +289,11 @@ class Expressions(Scope, ABC):
             raise rows.error(f"these values have the shape {shape}, which is not that of `{annotation.source}`")
         values = [self.value(item) for item in level]
         self.steps -= len(level)
-        with blame(rows):
+        with rows:
             dtype = self.annotated(annotation) if annotation else self.rules.settled(self.rules.unify(values)[1])
         exprs = []
         for item, value in zip(level, values, strict=True):
-            with blame(item):
+            with item:
                 exprs.append(self.rules.assign(value, dtype) if annotation else self.rules.operand(value, dtype))
         numbers = tuple(expr.value for expr in exprs if isinstance(expr, Const))
         if constant and len(numbers) == len(exprs):
@@ -317,10 +308,6 @@ class Expressions(Scope, ABC):
 def extents(annotation: Node | None) -> tuple[Node, ...]:
     shape = annotation and annotation.find("shape")
     return shape.children if shape else ()
-
-
-def describe(buffer: Buffer) -> str:
-    return f"{buffer.dtype}[{', '.join(map(show, buffer.shape))}]" if buffer.shape else str(buffer.dtype)
 
 
 def whole_tensor(name: Node, buffer: Buffer) -> CompileError:

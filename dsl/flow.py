@@ -44,8 +44,8 @@ def certain(stmt: Node) -> set[str] | None:
         return set.intersection(*reached) if reached else None
     if stmt.kind == "while" and stmt.children[0].text in ("True", "1") and not _breaks(stmt.children[1]):
         return None
-    if stmt.kind == "declare" and stmt.children[1].find("shape"):
-        return set()
+    if stmt.find("list") or any(len(annotation.children) > 1 for annotation in stmt.all("annotation")):
+        return set()  # a tensor
     return {target.text for target in targets(stmt) if target.kind == "name"}
 
 

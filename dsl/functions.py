@@ -1,14 +1,15 @@
 """Kernels, and the `def`s that are inlined into them."""
 
 import inspect
+from itertools import takewhile
 
 from tkc.ir.nodes import FALSE, TRUE, Alloc, Body, Buffer, Const, Expr, If, Kernel, Param, Require, Store, Var
-from tkc.ir.printer import show
+from tkc.ir.printer import describe, show
 from tkc.ir.types import BOOL, DType
 from tkc.ir.walk import bodies, is_static
 
 from . import flow, limits
-from .expressions import blame, describe, extents
+from .expressions import extents
 from .flow import Jump, land
 from .scope import Frame, Key, Tensor
 from .statements import FLATTEN, TOO_DEEP, Statements
@@ -27,22 +28,10 @@ class Functions(Statements):
                 raise word.error(f"unknown decorator `{word.text}`", "the only one is `@fast_math`")
         self.frame = _frame((), None, parameters, block)
         scratch = [stmt.children[1] for stmt in flow.nested(block) if stmt.kind == "declare"]
-        for annotation in [*(p.find("annotation") for p in parameters.children), *scratch]:
-            taken = self.frame.locals if annotation in scratch else ()
-            for word in (word for extent in extents(annotation) for word in _variables(extent)):
-                if word.text not in self.frame.names and word.text not in taken and self._is_size(word):
-                    self.sizes.append(size := Var(word.text))
-                    self.bind(word, Value(size))
-        params = tuple(map(self._parameter, parameters.children))
         doc, rest = _docstring(block)
-        while rest and rest[0].kind == "assert":
-            self._assert(rest[0])
-            rest = rest[1:]
-        changed = flow.assigned(block)
-        for param, at in zip(params, map(_name, parameters.children), strict=True):
-            if isinstance(param.symbol, Var) and param.name in changed:
-                self._copy(at, Value(param.symbol), stated=True)
-        self.run(rest)
+        asserts = tuple(takewhile(lambda stmt: stmt.kind == "assert", rest))
+        params = self._enter(parameters, block, scratch, asserts)
+        self.run(rest[len(asserts) :])
         body = tuple(self.body)
         _check_depth(body, name)
         if self.sums and not self.changed and not any(type.weak for type in self.types.values()):
@@ -51,6 +40,25 @@ class Functions(Statements):
         return Kernel(
             name.text, params, tuple(self.sizes), requires, body, bool(node.find("decorator")), doc, name.span
         )
+
+    def _enter(
+        self, parameters: Node, block: Node, scratch: list[Node], asserts: tuple[Node, ...] = ()
+    ) -> tuple[Param, ...]:
+        """Binds the parameters, and the sizes that their shapes and those of `scratch` name."""
+        for annotation in [*(parameter.find("annotation") for parameter in parameters.children), *scratch]:
+            taken = self.frame.locals if annotation in scratch else ()
+            for word in (word for extent in extents(annotation) for word in _variables(extent)):
+                if word.text not in self.frame.names and word.text not in taken and self._is_size(word):
+                    self.sizes.append(size := Var(word.text))
+                    self.bind(word, Value(size))
+        params = tuple(map(self._parameter, parameters.children))
+        for node in asserts:
+            self._assert(node)
+        changed = flow.assigned(block)
+        for param, name in zip(params, map(_name, parameters.children), strict=True):
+            if isinstance(param.symbol, Var) and param.name in changed:
+                self._copy(name, Value(param.symbol), stated=True)
+        return params
 
     def _is_size(self, word: Node) -> bool:
         return word.text not in self.top.definitions and word.text not in ("True", "False")
@@ -70,14 +78,14 @@ class Functions(Statements):
             self.bind(name, Value(var := Var(name.text, dtype)))
             initial = None
             if default:
-                with blame(default):
+                with default:
                     initial = self.rules.assign(self.constant(default.children[0]), dtype)
             return Param(name.text, var, "scalar", initial.value if isinstance(initial, Const) else None)
         if default:
             raise default.error("only a scalar can have a default")
         buffer = Buffer(name.text, dtype, self.shape(annotation), "global")
         param = Param(name.text, buffer, "in" if not modes else "out" if modes[0].text == "out" else "inout")
-        self.bind(name, Tensor(buffer, param.mode))
+        self.bind(name, Tensor(buffer, "argument" if self.frame.function else param.mode))
         return param
 
     def _assert(self, node: Node) -> None:
@@ -96,6 +104,18 @@ class Functions(Statements):
         """Makes a variable of a parameter that the body assigns."""
         self.set(variable := self.declare(name.text, name, value.type, stated), value, name.span)
         self.bind(name, variable)
+
+    def check(self, function: Node) -> None:
+        """Translates a `def` by itself, so that its errors show even if nothing calls it."""
+        parameters, block = function.children[1], function.children[-1]
+        self.frame = _frame((function, function), function, parameters, block)
+        annotations = [parameter.find("annotation") for parameter in parameters.children]
+        declared = [stmt.children[1] for stmt in flow.nested(block) if stmt.kind == "declare"]
+        shapes = {word.text for a in (*annotations, *declared) for axis in extents(a) for word in _variables(axis)}
+        # What an untyped parameter is, or a shape that depends on a parameter, only a call can tell.
+        if all(annotations) and shapes.isdisjoint(_name(parameter).text for parameter in parameters.children):
+            self._enter(parameters, block, scratch=[])
+            self._body(function)
 
     def inline(self, function: Node, call: Node) -> list[Value]:
         name, parameters, block = function.children[0], function.children[1], function.children[-1]
@@ -131,7 +151,7 @@ class Functions(Statements):
                 continue
             if annotation and extents(annotation):
                 raise arg.error(f"`{name.text}` is `{annotation.source}`, but this is one value", "pass a whole tensor")
-            with blame(arg):
+            with arg:
                 value = Value(self.rules.assign(actual, dtype)) if dtype else actual
                 if name.text in changed:
                     self._copy(name, value, stated=dtype is not None)
@@ -176,7 +196,7 @@ class Functions(Statements):
         types = self._result_types(stated)
         if len(types) != len(values):
             raise node.error(f"`{stated.source}` is {len(types)} values, but this returns {len(values)}")
-        with blame(node.children[0]):
+        with node.children[0]:
             return [Value(self.rules.assign(value, dtype)) for value, dtype in zip(values, types, strict=True)]
 
     def _result_types(self, stated: Node) -> list[DType]:
@@ -190,7 +210,8 @@ class Functions(Statements):
     def statement(self, node: Node) -> None:
         frame = self.frame
         if node.kind != "return" or not (frame.exit and frame.function):
-            return super().statement(node)
+            super().statement(node)
+            return
         values, name = self._returned(node), frame.function.children[0]
         if not frame.results:
             with self.capture():  # they are declared ahead of the whole body

@@ -10,17 +10,17 @@ from tkc.ir.types import DTYPES
 # NumPy's and C's names for the element types.
 TYPE_NAMES = {
     **{f"{t.kind}{t.bits}": t.name for t in DTYPES.values() if t.name not in ("bool", "bf16")},
-    **{"bfloat16": "bf16", "half": "f16", "float": "f32", "double": "f64", "int": "i32", "long": "i64"},
-    **{"uint": "u32", "short": "i16", "char": "i8", "uchar": "u8", "size_t": "i64"},
-}
+    "bfloat16": "bf16", "half": "f16", "float": "f32", "double": "f64", "int": "i32", "long": "i64",
+    "uint": "u32", "short": "i16", "char": "i8", "uchar": "u8", "size_t": "i64",
+}  # fmt: skip
 
 _RESPELT = {
     **TYPE_NAMES,
-    **{"true": "True", "false": "False", "minimum": "min", "maximum": "max", "clip": "clamp", "fabs": "abs"},
-    **{"arcsin": "asin", "arccos": "acos", "arctan2": "atan2", "rint": "round", "prange": "parallel"},
-    **{"pow": "x ** y", "power": "x ** y", "atan": "atan2(x, 1)", "log10": "log(x) / log(10)", "fmod": "x % y"},
-    **{"where": "a if condition else b", "INFINITY": "inf", "NAN": "nan", "M_PI": "pi", "arange": "range"},
-}
+    "true": "True", "false": "False", "minimum": "min", "maximum": "max", "clip": "clamp", "fabs": "abs",
+    "arcsin": "asin", "arccos": "acos", "arctan2": "atan2", "rint": "round", "prange": "parallel",
+    "pow": "x ** y", "power": "x ** y", "atan": "atan2(x, 1)", "log10": "log(x) / log(10)", "fmod": "x % y",
+    "where": "a if condition else b", "INFINITY": "inf", "NAN": "nan", "M_PI": "pi", "arange": "range",
+}  # fmt: skip
 
 _ADVICE = {
     ("len", "shape", "size"): "name the extent in the tensor's type, as in `X: f32[N]`, and use `N`",

@@ -1,6 +1,7 @@
 """The top level of a file: its constants, `def`s, kernels and schedules, in any order."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,10 +11,10 @@ from tkc.ir.schedule import Schedule
 from tkc.ir.types import F32, F64, DType
 
 from . import hints, limits
-from .expressions import blame, extents
+from .expressions import extents
 from .functions import Functions
 from .schedules import schedule
-from .scope import Binding, Tensor
+from .scope import Binding, Result, Tensor
 from .syntax import Node, read
 from .values import Value
 
@@ -28,9 +29,11 @@ class Program:
 def parse(text: str, file: str = "<string>", constants: Mapping[str, object] = {}) -> Program:
     """Translates a file to typed kernels. `constants` replace the values that it gives to its own."""
     top = _File(read(text, file), constants)
-    for name in top.definitions.values():
-        top.resolve(name.children[0], F32)
-    kernels = {name: top.kernel(node) for name, node in top.kernels.items()}
+    top.resolve_all(F32)
+    kernels = {name: top.translate(Functions.kernel, node) for name, node in top.kernels.items()}
+    for node in top.definitions.values():
+        if node.kind == "def" and node not in top.called:
+            top.translate(Functions.check, node)
     return Program(kernels, top.schedules(), top.notes)
 
 
@@ -41,10 +44,12 @@ class _File:
         self.kernels: dict[str, Node] = {}
         self.notes: dict[Span, Expr | Buffer] = {}
         self.resolved: dict[tuple[str, DType], Binding] = {}
+        self.reals: set[DType] = set()  # the default float types for which the constants are resolved
+        self.called: set[Node] = set()
         self.waiting: list[str] = []
         for node in tree.children:
             self._collect(node)
-        self.constants = {name for name, node in self.definitions.items() if node.kind != "def"}
+        self.constants = {name: node for name, node in self.definitions.items() if node.kind != "def"}
         for name in overrides.keys() - self.constants:
             known = f"it has {', '.join(sorted(self.constants)) or 'none'}"
             message = f"{tree.span.file} has no constant `{name}`"
@@ -83,9 +88,20 @@ class _File:
             raise name.error(f"`{name.text}` cannot be given another meaning")
         (self.kernels if node.kind == "kernel" else self.definitions)[name.text] = node
 
+    def resolve_all(self, real: DType) -> None:
+        """In the order written, so that a long chain of constants needs no deep recursion."""
+        if real not in self.reals:
+            self.reals.add(real)
+            for constant in self.constants.values():
+                with _shallow(constant):
+                    self.resolve(constant.children[0], real)
+
     def resolve(self, name: Node, real: DType) -> Binding | None:
         node, key = self.definitions.get(name.text), (name.text, real)
-        if node is None or node.kind == "def":
+        if node is None:
+            return None
+        if node.kind == "def":
+            self.called.add(node)
             return node
         if key not in self.resolved:
             if name.text in self.waiting:
@@ -115,35 +131,45 @@ class _File:
         if source.kind == "name" and not annotation and isinstance(found := scope.lookup(source), DType | Tensor):
             return found
         value = scope.constant(source)
-        with blame(source):
+        with source:
             return Value(scope.rules.assign(value, scope.annotated(annotation))) if annotation else value
 
-    def kernel(self, node: Node) -> Kernel:
-        annotations = (parameter.find("annotation") for parameter in node.children[-2].children)
+    def translate(self, how: Callable[[Functions, Node], Result], node: Node) -> Result:
+        """Translates a kernel, or a `def` by itself."""
+        annotations = (parameter.find("annotation") for parameter in node.all("parameters")[0].children)
         types = {Functions(self, F32).annotated(annotation) for annotation in annotations if annotation}
         real = F64 if F64 in types else F32
-        for definition in self.definitions.values():
-            self.resolve(definition.children[0], real)
+        self.resolve_all(real)
         scope = Functions(self, real)
-        try:
-            return scope.solve(partial(scope.kernel, node))
-        except RecursionError:
-            message = "this kernel is nested too deeply once its `def`s are inlined"
-            raise node.children[-3].error(message, "give the inner parts names of their own") from None
+        with _shallow(node.all("name")[-1]):
+            return scope.solve(partial(how, scope, node))
 
     def schedules(self) -> tuple[Schedule, ...]:
         found: dict[tuple[str, str], Schedule] = {}
-        scope = Functions(self, F32)
+
+        def fold(arg: Node) -> Value:
+            scope = Functions(self, F32)
+            return scope.solve(partial(scope.constant, arg))
+
         for node in self.tree.all("schedule"):
             name, kernel = node.children[1:3]
             if kernel.text not in self.kernels:
                 raise kernel.error(f"there is no kernel `{kernel.text}`", hints.nearest(kernel.text, self.kernels))
             if (kernel.text, name.text) in found:
                 raise name.error(f"`{kernel.text}` already has a schedule called `{name.text}`")
-            found[kernel.text, name.text] = schedule(
-                node, self.kernels[kernel.text], self.constants, lambda arg: scope.solve(partial(scope.constant, arg))
-            )
+            with _shallow(name):
+                found[kernel.text, name.text] = schedule(node, self.kernels[kernel.text], self.constants, fold)
         return tuple(found.values())
+
+
+@contextmanager
+def _shallow(node: Node) -> Iterator[None]:
+    """Each kind of nesting has its limit, but together they can still pass Python's."""
+    try:
+        yield
+    except RecursionError:
+        message = "this is nested too deeply once its `def`s are inlined"
+        raise node.error(message, "give the inner parts names of their own") from None
 
 
 def _spell(value: object) -> str:

@@ -49,9 +49,9 @@ Binding = Value | Tensor | Variable | DType | Node | str
 BUILTINS: dict[str, Binding] = {
     **DTYPES,
     **{name: name for name in (*FUNCTIONS, *LOOPS)},
-    **{"inf": literal(math.inf), "nan": literal(math.nan), "pi": literal(math.pi)},
-    **{"True": literal(True), "False": literal(False)},
-}
+    "inf": literal(math.inf), "nan": literal(math.nan), "pi": literal(math.pi),
+    "True": literal(True), "False": literal(False),
+}  # fmt: skip
 
 
 class Globals(Protocol):
@@ -164,7 +164,8 @@ class Scope:
 
     def set(self, variable: Variable, value: Value, span: Span) -> None:
         if variable.stated:
-            return self.store(variable.load(span), value)
+            self.store(variable.load(span), value)
+            return
         self.retype(variable, self.rules.promote(Type(variable.buffer.dtype, variable.weak), value.type), span)
         expr = value.expr if variable.weak else self.rules.operand(value, variable.buffer.dtype)
         self.body.append(Store(variable.load(span), expr))

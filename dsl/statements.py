@@ -8,7 +8,7 @@ from tkc.ir.types import I64
 from tkc.ir.walk import is_static, writes
 
 from . import flow, hints, limits
-from .expressions import BINARY, Expressions, blame, extents, whole_tensor
+from .expressions import BINARY, Expressions, extents, whole_tensor
 from .flow import Jump, branch, land
 from .scope import LOOPS, Tensor, Variable
 from .syntax import Node
@@ -36,7 +36,7 @@ class _Axis:
 class Statements(Expressions):
     def run(self, statements: tuple[Node, ...]) -> None:
         for node in statements:
-            with blame(node):
+            with node:
                 self.statement(node)
 
     def block(self, node: Node) -> Body:
@@ -45,7 +45,8 @@ class Statements(Expressions):
         with self.capture() as body:
             self.run(node.children)
         self.frame.names = outer
-        return tuple(body)
+        end = next((n + 1 for n, stmt in enumerate(body) if isinstance(stmt, Break | Jump)), len(body))
+        return tuple(body[:end])
 
     def descend(self, node: Node, levels: int) -> None:
         self.depth += levels
@@ -103,7 +104,7 @@ class Statements(Expressions):
             written |= {found.buffer} if isinstance(found, Tensor | Variable) else set()
         for target, n in pairs:
             place = self._place(target)
-            with blame(source):
+            with source:
                 self._write(place or self._introduce(target, values[n].type), values[n], target)
 
     def _augment(self, target: Node, symbol: Node, source: Node) -> None:
@@ -112,7 +113,7 @@ class Statements(Expressions):
             raise target.error(f"`{target.text}` has no value here", f"start it first, as in `{target.text} = 0`")
         old = Value(place) if isinstance(place, Load) else Value(place.load(target.span), place.weak)
         value = self.value(source)
-        with blame(symbol):
+        with symbol:
             new = self.rules.apply(op, old, value)
             narrows = new.dtype.is_integer and old.dtype.is_integer and new.dtype != old.dtype.widened
             if narrows and op in _WRAPPING and (isinstance(place, Load) or place.stated):
@@ -162,17 +163,20 @@ class Statements(Expressions):
         return variable
 
     def _declare(self, name: Node, annotation: Node | None, initial: Node | None) -> None:
-        if name.text in self.frame.names:
+        known = self.frame.names.get(name.text)
+        own = isinstance(known, Variable) or (isinstance(known, Tensor) and known.role in ("scratch", "table"))
+        if known and not (own and name.text in self.frame.names.maps[0]):
             raise name.error(f"`{name.text}` is already declared", "choose another name, or assign without a type")
         if initial and initial.kind == "list":
-            return self.bind(name, self.filled(name, annotation, initial, name.text not in self.frame.updated))
+            self.bind(name, self.filled(name, annotation, initial, name.text not in self.frame.updated))
+            return
         assert annotation
         dtype, first = self.annotated(annotation, ("shared", "local")), annotation.children[0].text
         scoped = len(annotation.all("name")) == 2
         if initial and extents(annotation):
             raise initial.error("a scratch tensor starts as zeros, or from a list", "leave the value out")
         value = self.value(initial) if initial else literal(0)
-        if extents(annotation) or scoped:
+        if len(annotation.children) > 1:
             buffer = Buffer(name.text, dtype, self.shape(annotation))
             buffer = replace(buffer, scope="shared" if first == "shared" else "local") if scoped else buffer
             self.body.append(Alloc(buffer, initial is None, name.span))
@@ -180,7 +184,7 @@ class Statements(Expressions):
             if initial:
                 self.store(Load(buffer, (), dtype, name.span), value)
         else:
-            with blame(initial or name):
+            with initial or name:
                 self.set(self._introduce(name, Type(dtype), stated=True), value, name.span)
 
     def _if(self, node: Node) -> None:
@@ -294,6 +298,7 @@ def _sum(a: Expr, b: Expr, sign: int = 1) -> Expr:
         return b if a == ZERO and sign > 0 else fold("add" if sign > 0 else "sub", a, b)
     total = sign * b.value
     if isinstance(a, Op) and a.op in ("add", "sub") and isinstance(last := a.args[1], Const):
-        a, total = a.args[0], total + (last.value if a.op == "add" else -last.value)
+        total += last.value if a.op == "add" else -last.value
+        a = a.args[0]
     amount = fold("cast", Const(abs(total)), dtype=I64)
     return a + amount if total > 0 else a - amount if total else a

@@ -8,6 +8,7 @@ assignments to that home, and reads of it, still round.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from tkc.ir.nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Load, Op, Param, Stmt, Store, Var
 from tkc.ir.types import F32
@@ -173,7 +174,7 @@ def _once(loop: Stmt, target: Load, path: Path) -> bool:
         digits.sort(key=lambda digit: (len(digit[1][1]), digit[1][0]))
         plain = len(digits) == len(terms) and not any(f.free & varying for _, (_, fs) in digits for f in fs)
         if plain and all(n for _, (n, _) in digits) and [v for v, _ in digits].count(loop.var) == 1:
-            steps = zip(digits, digits[1:], strict=False)
+            steps = pairwise(digits)
             if all(isinstance(v, Var) and _covers(high, low, inner[v]) for (v, low), (_, high) in steps):
                 return True
     return False

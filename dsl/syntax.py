@@ -3,6 +3,7 @@
 import ast
 import unicodedata
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -52,8 +53,17 @@ class Node:
     def error(self, message: str, hint: str = "") -> CompileError:
         return CompileError(message, self.span, hint)
 
+    def __enter__(self) -> None:
+        """`with node:` points the errors that have no place yet at this node."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, CompileError) and not error.span:
+            raise self.error(error.message, error.hint) from None
+
     def literal(self) -> object:
         """The value of a number or string, by Python's rules."""
+        if self.text.isdecimal() and len(self.text) < 20 and self.text[0] != "0":
+            return int(self.text)
         try:
             with warnings.catch_warnings(action="ignore"):
                 return ast.literal_eval(self.text)
@@ -124,6 +134,20 @@ def _parser() -> Lark:
     )
 
 
+def _parse(text: str, start: str) -> Tree[Token]:
+    try:
+        return _parser().parse(text, start=start)
+    except UnexpectedToken as unexpected:
+        try:  # the cause may be a bracket left open on an earlier line
+            deque(_parser().lex(text), maxlen=0)
+        except _LayoutError as error:
+            if error.args[1].line < unexpected.line:
+                raise
+        except UnexpectedCharacters:
+            pass
+        raise
+
+
 def read(text: str, file: str, start: str = "file") -> Node:
     """Parses a whole `file`, or one `value`."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -154,7 +178,7 @@ def read(text: str, file: str, start: str = "file") -> Node:
         return Node("chain" if tree.data in _CHAINS else str(tree.data), children, where)
 
     try:
-        return convert(_parser().parse(f"{lead}{text}\n", start=start), 0)
+        return convert(_parse(f"{lead}{text}\n", start), 0)
     except _LayoutError as error:
         raise CompileError(error.args[0], at(error.args[1]), error.args[2]) from None
     except UnexpectedCharacters as error:

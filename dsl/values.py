@@ -3,6 +3,7 @@
 Errors raised here have no span; the caller adds that of the expression.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -23,8 +24,8 @@ _LARGEST_PRODUCT = 8  # the highest power that is multiplied out
 FUNCTIONS = {
     **dict.fromkeys([*_FLOAT_UNARY, "abs", "floor", "ceil", "round", "popcount", "clz"], 1),
     **dict.fromkeys(["min", "max", "fmin", "fmax"], 0),
-    **{"atan2": 2, "bitcast": 2, "clamp": 3, "fma": 3},
-}
+    "atan2": 2, "bitcast": 2, "clamp": 3, "fma": 3,
+}  # fmt: skip
 
 
 class Type(NamedTuple):
@@ -84,10 +85,14 @@ def cast(expr: Expr, dtype: DType) -> Expr:
     return fold("cast", expr, dtype=dtype)
 
 
-def _fits(value: Value, dtype: DType) -> bool:
-    if not (value.weak and isinstance(value.expr, Const) and dtype.is_integer):
-        return True
-    return dtype.limits[0] <= value.expr.value <= dtype.limits[1]
+def _misfits(value: Value, dtype: DType) -> list[Number]:
+    """The literals that the value may be and an integer type cannot hold."""
+    expr = value.expr
+    if not (value.weak and dtype.is_integer):
+        return []
+    if isinstance(expr, Op) and expr.op == "select":
+        return [number for side in expr.args[1:] for number in _misfits(Value(side, True), dtype)]
+    return [expr.value] if isinstance(expr, Const) and not dtype.limits[0] <= expr.value <= dtype.limits[1] else []
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,9 @@ class Rules:
             )
         return Type(high.widened)
 
+    def common(self, values: Sequence[Value]) -> Type:
+        return reduce(self.promote, [value.type for value in values[1:] or values], values[0].type)
+
     def convert(self, value: Value, dtype: DType) -> Expr:
         """What the cast `dtype(value)` gives."""
         expr = value.expr
@@ -140,9 +148,7 @@ class Rules:
 
     def operand(self, value: Value, dtype: DType) -> Expr:
         """Converts to the type that promotion chose, which a literal must fit."""
-        if not _fits(value, dtype):
-            assert isinstance(value.expr, Const)
-            number = value.expr.value
+        for number in _misfits(value, dtype):
             wide = "u64" if number > I64.limits[1] else "i64"
             hint = f"write `{dtype}({number})` to wrap it, or work in `{wide}`"
             raise CompileError(f"{number} does not fit `{dtype}`", hint=hint)
@@ -158,8 +164,8 @@ class Rules:
     def truth(self, value: Value) -> Expr:
         return self.convert(value, BOOL)
 
-    def unify(self, values: list[Value], type: Type | None = None) -> tuple[list[Expr], Type]:
-        type = type or reduce(self.promote, [value.type for value in values], Type(BOOL))
+    def unify(self, values: Sequence[Value], type: Type | None = None) -> tuple[list[Expr], Type]:
+        type = type or self.common(values)
         if type.weak and not type.dtype.is_float:
             return [cast(value.expr, I64) for value in values], type
         return [self.operand(value, type.dtype) for value in values], type
@@ -172,7 +178,7 @@ class Rules:
         """An operator or built-in function, by its name in the IR."""
         if op == "clamp":
             return self.apply("min", self.apply("max", *values[:2]), values[2])
-        type = reduce(self.promote, [value.type for value in values], Type(BOOL))
+        type = self.common(values)
         if type.dtype == BOOL and op == "invert":
             return Value(negate(values[0].expr))
         if type.dtype == BOOL and op not in ("bitand", "bitor", "bitxor"):
@@ -193,7 +199,7 @@ class Rules:
         constant = all(isinstance(value.expr, Const) for value in values)
         if type.weak and (op in ("popcount", "clz") or (op in ("isnan", "isinf") and not constant)):
             type = Type(self.settled(type))
-        args, _ = self.unify(list(values), type)
+        args, _ = self.unify(values, type)
         if op == "pos":
             return Value(args[0], type.weak)
         if op in ("isnan", "isinf"):
@@ -242,9 +248,9 @@ class Rules:
 
     def _comparable(self, value: Value, other: Value) -> Value:
         """A literal is compared by its value, even with a type that cannot hold it."""
-        if _fits(value, other.dtype.widened):
+        if not _misfits(value, other.dtype.widened):
             return value
-        return Value(self.operand(value, I64 if _fits(value, I64) else U64))
+        return Value(self.operand(value, U64 if _misfits(value, I64) else I64))
 
     def bitcast(self, value: Value, dtype: DType) -> Value:
         if BOOL in (dtype, value.dtype):

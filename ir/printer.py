@@ -32,17 +32,17 @@ from .nodes import (
 )
 from .plan import Atomic, Barrier, Fill, Launch, Let, Read
 from .types import BOOL, DTYPES, I64, DType
-from .walk import expressions, loads, statements, subexpressions
+from .walk import expressions, statements, subexpressions
 
 _SELECT, _OR, _AND, _NOT, _COMPARE, _BITOR, _BITXOR, _BITAND, _SHIFT, _SUM, _PRODUCT, _UNARY, _POWER, _ATOM = range(14)
 
 _INFIX = {
-    **{"or": ("or", _OR), "and": ("and", _AND), "pow": ("**", _POWER)},
-    **{"lt": ("<", _COMPARE), "le": ("<=", _COMPARE), "eq": ("==", _COMPARE), "ne": ("!=", _COMPARE)},
-    **{"bitor": ("|", _BITOR), "bitxor": ("^", _BITXOR), "bitand": ("&", _BITAND)},
-    **{"shl": ("<<", _SHIFT), "shr": (">>", _SHIFT), "add": ("+", _SUM), "sub": ("-", _SUM)},
-    **{"mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "floordiv": ("//", _PRODUCT), "mod": ("%", _PRODUCT)},
-}
+    "or": ("or", _OR), "and": ("and", _AND), "pow": ("**", _POWER),
+    "lt": ("<", _COMPARE), "le": ("<=", _COMPARE), "eq": ("==", _COMPARE), "ne": ("!=", _COMPARE),
+    "bitor": ("|", _BITOR), "bitxor": ("^", _BITXOR), "bitand": ("&", _BITAND),
+    "shl": ("<<", _SHIFT), "shr": (">>", _SHIFT), "add": ("+", _SUM), "sub": ("-", _SUM),
+    "mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "floordiv": ("//", _PRODUCT), "mod": ("%", _PRODUCT),
+}  # fmt: skip
 _PREFIX = {"neg": ("-", _UNARY), "invert": ("~", _UNARY), "not": ("not ", _NOT)}
 
 Text = tuple[str, int]  # with the precedence of its outermost operator
@@ -55,6 +55,11 @@ def show(node: Expr | Stmt | Body | Kernel) -> str:
     if isinstance(node, Expr):
         return printer.free(node)
     return "\n".join(printer.body((node,) if isinstance(node, Stmt) else node))
+
+
+def describe(buffer: Buffer) -> str:
+    """A buffer's type, such as `f32[M, N]`."""
+    return _Printer(exact=False).annotation(buffer)
 
 
 def _number(value: Number, dtype: DType) -> str:
@@ -184,21 +189,18 @@ class _Printer:
 
     def store(self, stmt: Store) -> str:
         target, value = self.free(stmt.target), self.stored(stmt.target, stmt.value)
-        if isinstance(value, Op) and value.op in _INFIX and _INFIX[value.op][1] > _COMPARE:
-            if self.widened(value.args[0]) == stmt.target and len(value.args) == 2:
-                return f"{target} {_INFIX[value.op][0]}= {self.operands(value.args)[1][0]}"
+        if isinstance(value, Op) and value.op in _INFIX:
+            symbol, level = _INFIX[value.op]
+            if level > _COMPARE and self.widened(value.args[0]) == stmt.target:
+                return f"{target} {symbol}= {self.operands(value.args)[1][0]}"
         return f"{target} = {self.free(value)}"
 
     def annotation(self, buffer: Buffer) -> str:
         scope = f"{buffer.scope} " if buffer.scope in ("shared", "local") else ""
         return f"{scope}{buffer.dtype}" + (f"[{', '.join(map(self.index, buffer.shape))}]" if buffer.shape else "")
 
-    def block(self, body: Body, mark: int | None = None) -> Iterator[str]:
-        """An indented body. The names declared in it, or since `mark`, are free again afterwards."""
-        mark = len(self.visible) if mark is None else mark
-        yield from [f"    {line}" for line in self.body(body)] or ["    pass"]
-        self.taken.difference_update(self.visible[mark:])
-        del self.visible[mark:]
+    def block(self, body: Body) -> list[str]:
+        return [f"    {line}" for line in self.body(body)] or ["    pass"]
 
     def body(self, body: Body) -> Iterator[str]:
         merged = False
@@ -207,9 +209,12 @@ class _Printer:
                 merged = False
             elif isinstance(stmt, Alloc):
                 line = f"{self.declare(stmt.buffer)}: {self.annotation(stmt.buffer)}"
-                if isinstance(following, Store) and following.target == stmt.buffer[()]:
-                    if merged := stmt.buffer not in following.value.free:
-                        line += f" = {self.free(self.stored(following.target, following.value))}"
+                match following:
+                    case Store(target, value) if target == stmt.buffer[()] and stmt.buffer not in value.free:
+                        merged = True
+                        line += f" = {self.free(self.stored(target, value))}"
+                    case _ if not stmt.buffer.shape and stmt.buffer.scope == "auto":
+                        line += f" = {_number(0, stmt.buffer.dtype)}"
                 yield line
             else:
                 yield from self.statement(stmt)
@@ -220,11 +225,15 @@ class _Printer:
                 yield self.store(stmt)
             case For(var, start, stop, body, kind):
                 args = [self.index(bound) for bound in ([stop] if start == ZERO else [start, stop])]
-                if kind not in ("serial", "parallel", "unroll", "vectorize"):
+                if stmt.promised:
+                    kind = "parallel"
+                elif kind not in ("serial", "parallel", "unroll", "vectorize"):
                     kind, args = "bind", [*args, kind]
                 mark = len(self.visible)
                 yield f"for {self.declare(var)} in {kind.replace('serial', 'range')}({', '.join(args)}):"
-                yield from self.block(body, mark)
+                yield from self.block(body)
+                self.taken.difference_update(self.visible[mark:])  # a later loop may use these names again
+                del self.visible[mark:]
             case While((If(condition, (Break(),), ()), *rest)):
                 negated = isinstance(condition, Op) and condition.op == "not"
                 yield f"while {self.free(condition.operands[0] if negated else Op('not', (condition,), BOOL))}:"
@@ -281,26 +290,26 @@ class _Printer:
         return f"{param.mode} {self.name(symbol)}: {self.annotation(symbol)}"
 
     def kernel(self, kernel: Kernel) -> Iterator[str]:
-        exprs = [expr for stmt in statements(kernel.body) for expr in expressions(stmt)]
-        if any(isinstance(e, Const) and not math.isfinite(e.value) for expr in exprs for e in subexpressions(expr)):
+        stmts = list(statements(kernel.body))
+        roots = [*(require.condition for require in kernel.requires), *(e for s in stmts for e in expressions(s))]
+        exprs = [expr for root in roots for expr in subexpressions(root)]
+        if any(isinstance(expr, Const) and not math.isfinite(expr.value) for expr in exprs):
             self.taken |= {"inf", "nan"}
         for param in kernel.params:
             self.declare(param.symbol, param.name)
         for size in kernel.sizes:
             self.declare(size)
         # A table is global, so it would hide a function or type of its name.
-        self.taken |= {kernel.name, *DTYPES, *(e.op for x in exprs for e in subexpressions(x) if isinstance(e, Op))}
-        for table in dict.fromkeys(load.buffer for x in exprs for load in loads(x) if load.buffer.scope == "constant"):
+        self.taken |= {kernel.name, *DTYPES, *(expr.op for expr in exprs if isinstance(expr, Op))}
+        for table in dict.fromkeys(e.buffer for e in exprs if isinstance(e, Load) and e.buffer.scope == "constant"):
             yield from (self.table(table), "")
         if kernel.fast_math:
             yield "@fast_math"
         yield f"kernel {kernel.name}({', '.join(map(self.parameter, kernel.params))}):"
         if kernel.doc:
             yield f"    {kernel.doc!r}"
-        tensors = [p.symbol for p in kernel.params] + [
-            s.buffer for s in statements(kernel.body) if isinstance(s, Alloc)
-        ]
-        implied = {ZERO <= extent for tensor in tensors if isinstance(tensor, Buffer) for extent in tensor.shape}
+        tensors = [p.symbol for p in kernel.params] + [s.buffer for s in stmts if isinstance(s, Alloc)]
+        implied = {extent >= ZERO for tensor in tensors if isinstance(tensor, Buffer) for extent in tensor.shape}
         for require in kernel.requires:
             if require.error == "argument" and require.condition not in implied:
                 plain = require.message == f"`assert {show(require.condition)}` fails"

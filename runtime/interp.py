@@ -72,8 +72,9 @@ class _Promise:
             if then != now:
                 name, verbs = self.loop.var.name, ("reads", "writes")
                 raise Error(
-                    f"{_place(self.loop)}the iterations of `{name}` are not independent: {name} = {then} {verbs[wrote]} "
-                    f"`{show(other)}`, and {name} = {now} {verbs[writing]} the same element as `{show(load)}`"
+                    f"{_place(self.loop)}the iterations of `{name}` are not independent: "
+                    f"{name} = {then} {verbs[wrote]} `{show(other)}`, "
+                    f"and {name} = {now} {verbs[writing]} the same element as `{show(load)}`"
                 )
         self.seen.setdefault((load.buffer, offset, writing), (now, load))
 
