@@ -258,7 +258,7 @@ def devices() -> None:
 def lsp() -> None:
     """Serve editors errors and hovers, on standard input and output."""
     try:
-        from .lsp import main as serve
+        from .lsp import serve
     except ImportError as error:
         raise Error(f"{error}; install it with: pip install 'tkc[lsp]'") from None
     serve()

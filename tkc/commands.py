@@ -55,7 +55,8 @@ class Request:
             raise ArgumentError(f"{self.file} has no kernel{wanted}")
         chosen = [kernel for name, kernel in found.items() if self.name in (None, name)]
         _known("size", self.sizes, [size for kernel in chosen for size in kernel.signature.sizes])
-        return [kernel.on(schedule=self.schedule) for kernel in chosen]
+        owners = [kernel for kernel in chosen if any(s.name == self.schedule for s in kernel.schedules)] or chosen
+        return [kernel.on(schedule=self.schedule) if kernel in owners else kernel for kernel in chosen]
 
     def kernel(self) -> Kernel:
         if len(kernels := self.kernels()) > 1:
@@ -256,7 +257,17 @@ def _write_binaries(plan: Plan, output: Path | None) -> None:
 
 
 def export(request: Request, folder: Path) -> None:
-    raise NotImplementedError
+    from .codegen.export import export
+    from .runtime.compilers import compile_binary
+
+    plans = []
+    for kernel in request.kernels():
+        _warn(compiled := request.build(kernel)[1])
+        plans.append(compiled.plan)
+    made = export(plans, request.file.stem, partial(compile_binary, "glsl"))
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write({folder / name: text.encode() if isinstance(text, str) else text for name, text in made.items()})
+    click.echo(f"wrote {', '.join(made)} in {folder}")
 
 
 def devices() -> None:

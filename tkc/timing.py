@@ -12,7 +12,7 @@ from tkc.runtime.device import Device
 
 BATCH = 0.002  # seconds of calls between two waits, so that a wait's own cost vanishes
 
-ROUNDS, CHAINS = 512, "abcdefghijkl"
+ROUNDS, CHAINS = 512, [f"x{n}" for n in range(12)]
 PROBES = f"""
 kernel copy(X: f32[N], out Y: f32[N]):
     for i in range(N):
