@@ -3,6 +3,7 @@
 import inspect
 from itertools import takewhile
 
+from tkc.ir.errors import CompileError
 from tkc.ir.nodes import FALSE, TRUE, Alloc, Body, Buffer, Const, Expr, If, Kernel, Param, Require, Store, Var
 from tkc.ir.printer import describe, show
 from tkc.ir.types import BOOL, DType
@@ -132,7 +133,11 @@ class Functions(Statements):
         self.frame = _frame((*caller.path, function, call), function, parameters, block)
         given += [self.constant(parameter.children[-1].children[0]) for parameter in omitted]
         self._receive(parameters, given, (*args, *omitted), flow.assigned(block))
-        results = self._body(function)
+        try:
+            results = self._body(function)
+        except CompileError as error:  # the fault may lie in the types that this call passes
+            hint = error.hint or f"`{name.text}` is called on line {call.span.line}"
+            raise CompileError(error.message, error.span, hint) from None
         self.frame = caller
         return results
 

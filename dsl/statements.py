@@ -45,8 +45,7 @@ class Statements(Expressions):
         with self.capture() as body:
             self.run(node.children)
         self.frame.names = outer
-        end = next((n + 1 for n, stmt in enumerate(body) if isinstance(stmt, Break | Jump)), len(body))
-        return tuple(body[:end])
+        return _reachable(body)
 
     def descend(self, node: Node, levels: int) -> None:
         self.depth += levels
@@ -71,7 +70,7 @@ class Statements(Expressions):
                 self.descend(node, 1)
                 with self.capture() as body:
                     body += branch(negate(self.condition(test)), (Break(),))
-                self.body.append(While((*body, *self._iteration(block, Break())), node.span))
+                self.body.append(While(_reachable([*body, *self._iteration(block, Break())]), node.span))
                 self.depth -= 1
             case "break" | "continue", _:
                 if node.kind not in self.frame.jumps:
@@ -286,6 +285,10 @@ def dotted(node: Node) -> str:
     if node.kind == "attribute" and node.children[0].kind == "name":
         return ".".join(part.text for part in node.children)
     return node.text if node.kind == "name" else ""
+
+
+def _reachable(body: list[Stmt]) -> Body:
+    return tuple(body[: next((n + 1 for n, stmt in enumerate(body) if isinstance(stmt, Break | Jump)), None)])
 
 
 def _callee(node: Node) -> str:

@@ -16,6 +16,7 @@ from tkc.ir.walk import (
     bodies,
     breaks,
     expressions,
+    is_static,
     loads,
     loops,
     map_bodies,
@@ -155,11 +156,18 @@ def _apart(a: Load, b: Load) -> bool:
 def _safe(target: Load, outer: Path, path: Path) -> bool:
     """Whether reading the element ahead of `path` adds no bad access: it is plainly inside, or read anyway."""
     ranges = {loop.var: (loop.start, loop.stop) for loop in outer if isinstance(loop, For)}
-    axes = zip(target.indices, target.buffer.shape, strict=True)
-    if all(isinstance(index, Var) and ranges.get(index) == (ZERO, extent) for index, extent in axes):
-        return True
-    constant = (isinstance(loop, For) and not breaks(loop.body) and loop.stop.free | loop.start.free for loop in path)
-    return all(free is not False and not any(isinstance(s, Buffer) or s in ranges for s in free) for free in constant)
+
+    def inside(index: Expr, extent: Expr) -> bool:
+        if isinstance(index, Const):
+            return isinstance(extent, Const) and 0 <= index.value < extent.value
+        return isinstance(index, Var) and ranges.get(index) == (ZERO, extent)
+
+    def regular(stmt: Stmt) -> bool:
+        if not isinstance(stmt, For) or breaks(stmt.body):
+            return False
+        return all(is_static(bound) and bound.free.isdisjoint(ranges) for bound in (stmt.start, stmt.stop))
+
+    return all(map(inside, target.indices, target.buffer.shape)) or all(map(regular, path))
 
 
 def _once(loop: Stmt, target: Load, path: Path) -> bool:
