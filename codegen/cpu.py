@@ -12,16 +12,17 @@ from tkc.ir.types import BOOL, I32, DType
 from .expressions import ATOM, Code, apply, cast, constant, signed, stored
 from .opencl import OPENCL, OpenCL
 
-_OWN = {"min.float", "max.float", "fmin.float", "fmax.float", "abs.float"}
+_LIBRARY = "min.integer max.integer popcount.integer clz.integer isnan.float isinf.float fma.float fmod.float".split()
 _MASKS = {"and": "bitand", "or": "bitor", "bitand": "bitand", "bitor": "bitor", "bitxor": "bitxor"}
 
 
 class CpuOpenCL(OpenCL):
     dialect = replace(
         OPENCL,
-        templates=("opencl", "cpu", "exponentials", "common"),
-        functions={key: name for key, name in OPENCL.functions.items() if key not in _OWN},
+        templates=("opencl", "cpu", "maths", "common"),
+        functions={key: OPENCL.functions[key] for key in _LIBRARY} | {"pow.f64": "pow"},
         fast_functions={},
+        inline="static inline __attribute__((always_inline)) ",
     )
     alignment = 64
 

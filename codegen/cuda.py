@@ -25,8 +25,6 @@ CUDA = Dialect(
     | {"isnan.float": "isnan", "isinf.float": "isinf", "min.integer": "min", "max.integer": "max"},
     fast_functions={f"{op}.f32": f"__{op}f" for op in "exp log log2 sin cos tan".split()}
     | {"div.f32": "__fdividef", "min.f32": "fminf", "max.f32": "fmaxf", "min.f64": "fmin", "max.f64": "fmax"},
-    infinity="__builtin_huge_valf()",
-    nan='__builtin_nanf("")',
     block_id=("(int)blockIdx.x", "(int)blockIdx.y"),
     thread_id="(int)threadIdx.x",
     barriers=("__syncthreads();", "__syncthreads();"),

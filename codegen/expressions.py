@@ -70,8 +70,6 @@ class Dialect:
     suffixes: Mapping[str, str]  # of literals
     functions: Mapping[str, str]  # by `operator.type`, `operator.float` or `operator.integer`
     fast_functions: Mapping[str, str]
-    infinity: str
-    nan: str
     block_id: tuple[str, str]
     thread_id: str
     barriers: tuple[str, str]  # without and with a global fence
@@ -175,9 +173,8 @@ class Expressions(ABC):
         if dtype.is_float:
             with np.errstate(over="ignore"):
                 number = np.float32(value) if dtype == F32 else np.float64(value)
-            if not np.isfinite(number):
-                special = Code(self.dialect.nan if np.isnan(number) else self.dialect.infinity, F32)
-                return self.code(cast(apply("neg", special) if number < 0 else special, dtype))
+            if not np.isfinite(number):  # the one spelling that every compiler takes as a constant
+                return Code(f"({0.0 if np.isnan(number) else np.sign(number)}{suffix} / 0.0{suffix})", dtype)
             text = str(number) if type(number)(float(str(number))) == number else repr(float(number))
         else:
             least, most = dtype.limits
@@ -238,8 +235,6 @@ class Expressions(ABC):
         operand = args[0].dtype
         if operand.kind == "bool" and op in _LOGICAL:
             return Op(_LOGICAL[op], args, dtype)
-        if operand.kind == "bool" and op in ("lt", "le"):
-            return Op(op, tuple(cast(arg, I32.vector(operand.lanes)) for arg in args), dtype)
         if self.overflows(node):
             return bitcast(self.modular(node), dtype)
         if op in ("floordiv", "mod") and operand.is_integer and (plain := self.division(node)):
@@ -288,7 +283,8 @@ class Expressions(ABC):
             value = cast(value, source.widened) if source.lanes > 1 else value
             return Op("ne", (value, value.like(0)), dtype)
         if dtype.is_float and dtype.bits == 16:
-            value = self.call(f"tk_sticky_{source}", single, value) if source.scalar == F64 else cast(value, single)
+            twice = source.scalar == F64 or (source.is_integer and source.bits >= 32 and dtype.scalar == BF16)
+            value = self.call(f"tk_sticky_{source}", single, value) if twice else cast(value, single)
             return self.call(f"tk_round_to_{dtype}", dtype, value)
         if source.is_float and dtype.is_integer:
             return self.call(f"tk_saturate_{source}_{dtype}", dtype, value)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tkc.ir.nodes import Buffer, Expr, Load, Op
 from tkc.ir.plan import Atomic, Function, Plan
-from tkc.ir.types import F32, F64, I32, U32, U64, DType
+from tkc.ir.types import F32, F64, I32, U32, DType
 from tkc.ir.walk import expressions, loads, statements
 
 from .expressions import Code, Dialect, apply, bitcast, cast, constant, stored, unsigned
@@ -13,7 +13,7 @@ from .library import helpers, render
 from .printer import Printer, Source, carrier, extent, position
 
 GLSL = Dialect(
-    templates=("glsl", "exponentials", "maths", "common"),
+    templates=("glsl", "precise", "maths", "common"),
     types={"bool": "bool", "f16": "uint", "bf16": "uint", "f32": "float", "f64": "double"}
     | {"i8": "int", "i16": "int", "i32": "int", "i64": "int64_t"}
     | {"u8": "uint", "u16": "uint", "u32": "uint", "u64": "uint64_t"},
@@ -25,8 +25,6 @@ GLSL = Dialect(
     fast_functions={f"{op}.f32": op for op in "exp exp2 log log2 sin cos tan asin acos".split()}
     | {"min.float": "min", "max.float": "max", "fmin.float": "min", "fmax.float": "max", "fma.float": "fma"}
     | {"div.f32": ""},
-    infinity="(1.0 / 0.0)",
-    nan="(0.0 / 0.0)",
     block_id=("int(gl_WorkGroupID.x)", "int(gl_WorkGroupID.y)"),
     thread_id="int(gl_LocalInvocationID.x)",
     barriers=("barrier();", "memoryBarrierBuffer(); barrier();"),
@@ -97,7 +95,9 @@ class Glsl(Printer):
 
     def operation(self, node: Op) -> Expr:
         if node.op == "mul" and node.dtype.is_float and 0 in map(constant, node.args) and not self.fast_math:
-            return self.call(f"tk_product_{node.dtype}", node.dtype, *node.args)
+            zero, other = node.args if constant(node.args[0]) == 0 else node.args[::-1]
+            other = apply("neg", other) if self.code(zero).text.startswith("-") else other
+            return self.call(f"tk_times_zero_{node.dtype}", node.dtype, other)
         return super().operation(node)
 
     # Memory

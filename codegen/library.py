@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
 
+import numpy as np
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from tkc.ir.nodes import Const, Number, Op
@@ -82,14 +83,28 @@ def _tools(printer: Expressions, t: DType) -> dict[str, Callable[..., object]]:
 def _helper(printer: Expressions, name: str) -> str:
     key = type(printer), printer.target, printer.fast_math, name
     if key not in _RENDERED:
-        parts = _PARTS.fullmatch(name)
+        parts, dialect = _PARTS.fullmatch(name), printer.dialect
         assert parts
         section = parts[1]
         t, u = (DTYPES[parts[k] or "u32"].vector(int(parts[k + 1] or 1)) for k in (2, 4))
-        file = next(file for file in printer.dialect.templates if section in _sections(file))
-        context = {"t": t, "T": printer.type(t), "u": u, "U": printer.type(u), "name": name, "section": section}
-        settings = {"fn": printer.dialect.inline, "target": printer.target, "fast_math": printer.fast_math}
-        text = render(f"{file}/{section}", precise=printer.dialect.precise, **context, **settings, **_tools(printer, t))
+        floats = np.finfo("f8" if t.bits == 64 else "f4")
+        text = render(
+            next(f"{file}/{section}" for file in dialect.templates if section in _sections(file)),
+            name=name,
+            section=section,
+            t=t,
+            T=printer.type(t),
+            u=u,
+            U=printer.type(u),
+            digits=floats.nmant + 1,
+            tiny=float(floats.tiny),
+            huge=float(floats.max),
+            fn=dialect.inline,
+            precise=dialect.precise,
+            target=printer.target,
+            **_tools(printer, t),
+            fast_math=printer.fast_math,
+        )
         _RENDERED[key] = "\n".join(filter(str.strip, text.splitlines()))
     return _RENDERED[key]
 

@@ -12,18 +12,16 @@ from .pointers import PointerPrinter
 from .printer import extent, position
 
 OPENCL = Dialect(
-    templates=("opencl", "ptx", "common"),
+    templates=("opencl", "ptx", "common", "maths"),
     types={"bool": "bool", "f16": "ushort", "bf16": "ushort", "f32": "float", "f64": "double"}
     | {"i8": "char", "i16": "short", "i32": "int", "i64": "long"}
     | {"u8": "uchar", "u16": "ushort", "u32": "uint", "u64": "ulong"},
     suffixes={"u32": "u", "i64": "L", "u64": "UL", "f32": "f"},
-    functions={f"{op}.float": op for op in f"{MATHS} isnan isinf".split()}
+    functions={f"{op}.float": op for op in f"{MATHS} isnan isinf".split() if op != "atan2"}  # PoCL's underflows
     | {f"{op}.integer": op for op in ("min", "max", "popcount", "clz")}
     | {"abs.float": "fabs", "round.float": "rint", "fmod.float": "fmod"},
     fast_functions={f"{op}.f32": f"native_{op}" for op in "exp exp2 log log2 sin cos tan sqrt rsqrt".split()}
     | {"div.f32": "native_divide", "min.float": "fmin", "max.float": "fmax"},
-    infinity="INFINITY",
-    nan="NAN",
     block_id=("(int)get_group_id(0)", "(int)get_group_id(1)"),
     thread_id="(int)get_local_id(0)",
     barriers=("barrier(CLK_LOCAL_MEM_FENCE);", "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"),
