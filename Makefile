@@ -6,8 +6,8 @@ TOOLCHAINS = glslang shaderc mesa-lavapipe=26.2 libvulkan-loader vulkan-validati
 .PHONY: demo test lint toolchains clean
 
 demo: $(VENV)/installed
-	$(VENV)/bin/tkc run examples/matmul.tk -k sgemm --size M=200,K=200,N=200 --check
-	$(VENV)/bin/tkc bench examples/matmul.tk -k sgemm --size M=1024,K=1024,N=1024
+	$(VENV)/bin/tkc run examples/matmul.tk --check
+	$(VENV)/bin/tkc bench examples/matmul.tk
 
 test: $(VENV)/installed-dev
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)

@@ -48,7 +48,7 @@ class HipDevice(StreamDevice):
         from rocm.bindings import hip
 
         self.ordinal, self._alone, self._hip = ordinal, count == 1, hip
-        self._images: list[bytes] = []
+        self._images: dict[int | bytes, int | bytes] = {}  # of each module, since HIP does not promise to copy it
         properties = self._call("GetDeviceProperties", ordinal)
         arch = properties.gcnArchName.partition(":")[0]  # code built without its options runs under all of them
         target = Target(
@@ -79,10 +79,13 @@ class HipDevice(StreamDevice):
             self._call("SetDevice", previous)
 
     def call(self, name: str, *arguments: int | bytes) -> int:
-        if name == "ModuleLoadData":  # HIP does not promise to copy the image
-            self._images += (argument for argument in arguments if isinstance(argument, bytes))
         with self.current():
-            return int(self._call(RENAMED.get(name, name), *arguments))
+            result = int(self._call(RENAMED.get(name, name), *arguments))
+        if name == "ModuleLoadData":
+            self._images[result] = arguments[0]
+        elif name == "ModuleUnload":
+            del self._images[arguments[0]]
+        return result
 
     def elapsed(self, start: int, stop: int) -> float:
         return float(self._call("EventElapsedTime", start, stop)) / 1000

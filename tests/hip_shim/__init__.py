@@ -45,7 +45,7 @@ def image(text, entries, arch="gfx1100"):
     os.close(handle)
     exports = "".join(f"SHIM_ENTRY({entry})\n" for entry in entries)
     wave = 64 if arch.startswith("gfx9") else 32
-    flags = "-O1", "-w", "-Wl,-Bsymbolic", f"-DSHIM_WAVE={wave}", f"-D__{arch}__"
+    flags = "-O1", "-w", "-fno-strict-aliasing", "-Wl,-Bsymbolic", f"-DSHIM_WAVE={wave}", f"-D__{arch}__"
     build(f'#include "prelude.h"\n#line 1\n{text}\n{exports}', path, *flags)
     return os.fsencode(path) + b"\0"
 

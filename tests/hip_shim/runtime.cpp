@@ -210,6 +210,8 @@ Status hipModuleLoadData(Module **module, const char *image) {
     return *module = new Module{library, device}, success;
 }
 
+Status hipModuleUnload(Module *module) { return dlclose(module->library), delete module, success; }
+
 Status hipModuleGetFunction(Function **function, Module *module, const char *name) {
     void *found = dlsym(module->library, (std::string(name) + "_entry").c_str());
     return found ? *function = new Function{(shim_entry *)found, module->device}, success : not_found;
