@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -37,6 +37,7 @@ class Run(NamedTuple):
     scratch: tuple[Layout, ...] = ()
     flag: Array | None = None
     faults: tuple[str, ...] = ()
+    admits: Callable[..., bool] | None = None  # whether other values of the scalars meet the conditions on them
 
 
 class Executable(Protocol):
@@ -78,7 +79,7 @@ class Runner:
         self.functions = {function: index for index, function in enumerate(plan.functions)}
 
         steps = list(statements(plan.steps))
-        computed = [require.condition for require in plan.requires]
+        computed: list[Expr] = []
         for step in steps:
             if isinstance(step, Launch):
                 pairs = zip(step.arguments, step.function.scalars, strict=True)
@@ -99,7 +100,14 @@ class Runner:
         check(plan.requires, values)
         shapes = ([max(extent, 0) for extent in shape_of(buffer, values)] for buffer in plan.scratch)
         scratch = tuple(device.pool.layout(s, host_type(b.dtype)) for s, b in zip(shapes, plan.scratch, strict=True))
-        return Run(self._batch(values), scratch, self.flag, plan.faults)
+        variables = list(self.scalars.values())
+        conditions = [r.condition for r in plan.requires if not r.condition.free.isdisjoint(variables)]
+
+        def admits(*scalars: Number) -> bool:
+            others = values | dict(zip(variables, scalars))
+            return all(evaluate(condition, others) for condition in conditions)
+
+        return Run(self._batch(values), scratch, self.flag, plan.faults, admits if conditions else None)
 
     def _batch(self, values: Values) -> Batch:
         known: dict[tuple[object, ...], Command | None] = {}

@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
 
     sizes: dict[str, int]
     layouts: dict[str, Layout]
-    steering: frozenset[str]  # the scalars that decide the launches or are tested by a condition
+    steering: frozenset[str]  # the scalars that decide the launches
     runs: dict[tuple[Number, ...], Run]  # by their values
 
 
@@ -126,7 +126,8 @@ class Caller:
         forms = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
         key = device, *forms.items(), *known.items()
         prepared = self._prepared.get(key)
-        if prepared and (run := prepared.runs.get(shortcuts.steered(prepared.steering, scalars))):
+        run = prepared and prepared.runs.get(shortcuts.steered(prepared.steering, scalars))
+        if prepared and run and (not run.admits or run.admits(*scalars.values())):
             return prepared, run
         sizes = prepared.sizes if prepared else signature.solve(forms, known)
         shapes = signature.shapes(sizes)
@@ -134,7 +135,6 @@ class Caller:
         layouts = {name: device.pool.layout(shapes[name], host_type(b.dtype)) for name, b in signature.tensors.items()}
         with self._lock:
             run, steering = self._variants(device).prepare(sizes, scalars)
-            steering |= signature.tested
             if not prepared or not steering <= prepared.steering:
                 steering |= prepared.steering if prepared else frozenset()
                 _store(self._prepared, key, prepared := Prepared(sizes, layouts, steering, {}))

@@ -136,8 +136,7 @@ class _Writer:
                 plain, (low, high) = plain_range(signature.params[name].symbol.dtype)
                 convert = f"{var} = {bind(signature.converters[name])}({var})"
                 as_it_is = f"type({var}) is {bind(plain)} and {bind(low)} <= {var} <= {bind(high)}"
-                rounded = plain is float and name in case.prepared.steering
-                converting.append(convert if rounded else f"if not ({as_it_is}): {convert}")
+                converting.append(f"if not ({as_it_is}): {convert}")
             elif given:  # a size, or `None`
                 value = bind(case.keywords[name] and case.prepared.sizes[name])
                 guards.append(f"type({var}) is type({value}) and {var} == {value}")
@@ -146,12 +145,13 @@ class _Writer:
             guards += [self.apart((variables[name], layouts[name]), (variables[o], layouts[o])) for o in others]
 
         steering = "".join(f"{variables[name]}, " for name in case.scalars if name in case.prepared.steering)
+        scalars = ", ".join(variables[name] for name in case.scalars)
         made = [name for name in signature.tensors if name not in case.tensors]
-        body = ["batch, scratch, flag, faults = run"]
+        body = ["batch, scratch, flag, faults, _ = run"]
         body += [f"{variables[name]} = {self.allocate(layouts[name])}" for name in made]
         body += self.launch(
             "".join(f"{self.handle(variables[name], name not in made)}, " for name in signature.tensors),
-            ", ".join(variables[name] for name in case.scalars),
+            scalars,
             [variables[name] for name in case.tensors if name in signature.written],
         )
         results = (self.result(variables[n], layouts[n]) if n in made else variables[n] for n in signature.results)
@@ -163,7 +163,7 @@ class _Writer:
             f"        if {' and '.join(guards) or True}:",
             *(f"            {line}" for line in converting),
             f"            run = {bind(case.prepared.runs.get)}(({steering}))",
-            f"            if {self.accepts()}:",
+            f"            if {self.accepts()} and (not run.admits or run.admits({scalars})):",
             *(f"                {line}" for line in body),
             f"    return {bind(fallback)}(args, keywords) if falls_back else NotImplemented",
         ]

@@ -36,8 +36,6 @@ class Signature:
         self.tensors = {p.name: p.symbol for p in kernel.params if isinstance(p.symbol, Buffer)}
         self.sizes = {var.name: var for var in kernel.sizes}
         self.converters = {p.name: self._converter(p) for p in kernel.params if p.mode == "scalar"}
-        tested = frozenset().union(*(require.condition.free for require in kernel.requires))
-        self.tested = frozenset(p.name for p in kernel.params if p.symbol in tested)
 
     def error(self, message: str) -> ArgumentError:
         return ArgumentError(f"{self.kernel.name}: {message}")

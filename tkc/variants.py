@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from .ir.errors import CompileError
@@ -51,15 +52,13 @@ class Variants:
         for name, size in sizes.items():
             least, greatest, divisor = self._seen.get(name, (size, size, MULTIPLE))
             self._seen[name] = min(least, size), max(greatest, size), math.gcd(divisor, size)
-        values, steering = {**sizes, **scalars}, frozenset[str]()
+        values = {**sizes, **scalars}
         exact = len(self._exact) < EXACT_SHAPES or tuple(sizes.values()) in self._exact or self._wants_exact(sizes)
         if not exact and (general := self._general_for(sizes)):
-            try:
+            with suppress(LimitError):
                 return general.prepare(values), general.steering
-            except LimitError:
-                steering = general.steering
         executable = self.exact(sizes)
-        return executable.prepare(values), steering | executable.steering
+        return executable.prepare(values), executable.steering
 
     def _general_for(self, sizes: dict[str, int]) -> Executable | None:
         for promise, executable in self._general:
