@@ -5,13 +5,12 @@ from dataclasses import replace
 
 from tkc.ir.nodes import Buffer, Expr, Load
 from tkc.ir.plan import Atomic, Function
+from tkc.ir.target import Target
 from tkc.ir.types import F32, I32, I64, U32, U64, DType
 
 from .expressions import MATHS, Code, Dialect, bitcast, stored
 from .pointers import PointerPrinter
 from .printer import extent, position
-
-STATIC_SHARED_BYTES = 48 * 1024  # beyond which CUDA's shared memory must be sized at the launch
 
 _NAMES = {op: op for op in f"{MATHS} fmod".split()} | {"abs": "fabs", "round": "rint"}
 CUDA = Dialect(
@@ -32,6 +31,11 @@ CUDA = Dialect(
 )
 _VECTORS = {"f32": "float", "f64": "double", "i32": "int", "u32": "uint", "i64": "longlong", "u64": "ulonglong"}
 _BITS = {"f32": "float", "f64": "double", "i32": "int", "u32": "uint", "i64": "longlong", "u64": "longlong"}
+
+
+def dynamic_shared_bytes(function: Function, target: Target) -> int:
+    """The shared memory that a launch must ask for. CUDA allows only 48 KiB to be declared."""
+    return function.shared_bytes if target.language == "cuda" and function.shared_bytes > 48 * 1024 else 0
 
 
 class Cuda(PointerPrinter):
@@ -60,7 +64,7 @@ class Cuda(PointerPrinter):
         element, size = self.type(stored(buffer.dtype)), extent(buffer)
         if buffer.scope != "shared":
             self.line(f"{element} {name}[{size}];")
-        elif self.target.language == "cuda" and self.running.shared_bytes > STATIC_SHARED_BYTES:
+        elif dynamic_shared_bytes(self.running, self.target):
             start = -(-self.shared_offset // 16) * 16
             self.shared_offset = start + size * buffer.dtype.bytes
             assert self.shared_offset <= self.running.shared_bytes, "shared_bytes rounds each array up to 16 bytes"

@@ -21,9 +21,9 @@ _WORDS = frozenset(
     smooth subgroupcoherent subroutine superp terminateInvocation uniform unroll varying workgroupcoherent writeonly
     blockDim blockIdx gridDim threadIdx warpSize assert errno i386 linux math_errhandling stderr stdin stdout unix
     INFINITY MAXFLOAT NAN NDEBUG NULL EOF VULKAN
-    abs acos asin atan2 barrier ceil clamp clz cos erf exp exp2 expm1 fabs floor fma fmax fmin isinf isnan log log1p
-    log2 max min popcount pow rint rsqrt sin sqrt tan tanh any bitCount bitfieldExtract inversesqrt memoryBarrierBuffer
-    roundEven subgroupShuffle
+    abs acos asin atan2 barrier ceil clamp clz cos erf exp exp2 expm1 fabs floor fma fmax fmin fmod isinf isnan log
+    log1p log2 max min popcount pow rint rsqrt sin sqrt tan tanh any bitCount bitfieldExtract inversesqrt
+    memoryBarrierBuffer roundEven subgroupShuffle
     """.split()
 )
 _FAMILIES = re.compile(
@@ -31,8 +31,9 @@ _FAMILIES = re.compile(
     (u?(char|short|int|long|longlong)|bool|half|float|double|quad)(\d+(x\d+)?)?
     | ([bdfhiu]|[fiu]\d+|bf16)?(vec\d|mat\d(x\d)?) | \w+_t | (M|[A-Z][A-Z0-9]+)_(\w*[A-Z]\w*|\d+_\d+)(?<!_)
     | ([iu]|f16|[iu]64)?(sampler|image|texture|subpassInput)(\dD\w*|Cube\w*|Buffer|Shadow|MS)? (?<!image)
-    | (fabs|fma|fmin|fmax|r?sqrt|exp|exp2|expm1|log|log2|log1p|a?sin|a?cos|tanh?|atan2|erf|floor|ceil|rint|pow)f
-    | atomic[A-Z]\w* | \w+BitsTo\w+ | (un)?pack[A-Z]\w*\dx\d+ | (cuda|hip)[A-Z]\w* | \w+_(table|as_[iuf]\d+(x\d)?)
+    | (fabs|fma|fmin|fmax|r?sqrt|exp|exp2|expm1|log|log2|log1p|a?sin|a?cos|tanh?|atan2|erf|floor|ceil|rint|pow|fmod)f
+    | atomic[A-Z]\w* | \w+BitsTo\w+ | (un)?pack[A-Z]\w*\dx\d+ | (cuda|hip|Vk)[A-Z]\w* | CU[a-z]\w*
+    | \w+_(table|as_[iuf]\d+(x\d)?)
     """,
     re.VERBOSE,
 )

@@ -1,17 +1,18 @@
-"""Statements and functions. A dialect adds how memory is declared and reached."""
+"""Device functions. A dialect adds how memory is declared and reached."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tkc.ir.nodes import Alloc, Body, Break, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var, While
+from tkc.ir.nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt, Store, Var
 from tkc.ir.plan import Atomic, Barrier, Function, Let, Plan
 from tkc.ir.types import BOOL, I32, U32, DType
 from tkc.ir.walk import statements
 
-from .expressions import BINARY, SUM, Code, Expressions, apply, bitcast, cast, constant, stored, unsigned
+from .expressions import BINARY, Code, apply, bitcast, cast, constant, stored, unsigned
 from .names import fresh
+from .statements import Statements, passed
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,6 @@ class Source:
     @property
     def text(self) -> str:
         return "\n".join(self.units)
-
-
-def passed(dtype: DType) -> DType:
-    """The type in which a function receives a scalar."""
-    return I32 if dtype == BOOL else dtype.widened
 
 
 def extent(buffer: Buffer) -> int:
@@ -57,15 +53,12 @@ def carrier(dtype: DType) -> DType:
     return dtype if dtype.bits >= 32 else U32.vector(dtype.lanes * dtype.bits // 32)
 
 
-class Printer(Expressions):
+class Printer(Statements):
     """Prints the functions of one plan."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.target, plan.fast_math)
         self.plan = plan
-        self.lines: list[str] = []
-        self.depth = 0
-        self.taken: set[str] = set()
         self.names: dict[Buffer, str] = {}
         self.tables: dict[Buffer, str] = {}
         self.globals: tuple[Buffer, ...] = ()
@@ -100,33 +93,6 @@ class Printer(Expressions):
     def peek(self, cell: Load) -> Expr:
         """A recent value of an element that other threads update, as unsigned bits."""
         return self.place(cell.buffer, position(cell), unsigned(cell.dtype))
-
-    # Names and lines
-
-    def name(self, wanted: str) -> str:
-        self.taken.add(name := fresh(wanted, self.taken))
-        return name
-
-    def line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)
-
-    @contextmanager
-    def block(self, head: str = "") -> Iterator[None]:
-        """Braces, whose names are free again after them."""
-        saved = set(self.taken), dict(self.names), dict(self.values)
-        self.line(f"{head} {{".lstrip())
-        self.depth += 1
-        yield
-        self.depth -= 1
-        self.line("}")
-        self.taken, self.names, self.values = saved
-
-    def define(self, wanted: str, value: Expr, qualifier: str | None = None) -> Code:
-        text, name = self.code(value), self.name(wanted)
-        self.line(
-            f"{self.dialect.constant if qualifier is None else qualifier}{self.type(value.dtype)} {name} = {text};"
-        )
-        return Code(name, value.dtype)
 
     def enter(self, function: Function) -> list[Code]:
         """Starts a function by naming its buffers and scalars. Returns the scalars as they are passed."""
@@ -249,6 +215,13 @@ class Printer(Expressions):
 
     # Statements
 
+    @contextmanager
+    def block(self, head: str = "") -> Iterator[None]:
+        outer = dict(self.names)
+        with super().block(head):
+            yield
+        self.names = outer
+
     def body(self, body: Body) -> None:
         waiting: dict[Buffer, None] = {}  # variables that the store which comes next may declare
         for stmt in body:
@@ -287,17 +260,6 @@ class Printer(Expressions):
                 self.store(stmt.target, stmt.value)
             case Alloc():
                 self.allocate(stmt)
-            case For():
-                self.loop(stmt)
-            case While():
-                with self.block("while (true)"):
-                    self.body(stmt.body)
-            case If(condition, (Break(),), ()):
-                self.line(f"if ({self.code(condition)}) break;")
-            case If():
-                self.branch(stmt, "if")
-            case Break():
-                self.line("break;")
             case Barrier():
                 self.line(self.dialect.barriers[stmt.fences_global])
             case Atomic():
@@ -306,27 +268,4 @@ class Printer(Expressions):
                 else:
                     self.retry(stmt)
             case _:
-                raise AssertionError(f"{type(stmt).__name__} is not a device statement")
-
-    def loop(self, stmt: For) -> None:
-        name, dtype = fresh(stmt.var.name, self.taken), stmt.var.dtype
-        start, stop = self.code(stmt.start), self.code(stmt.stop).at(SUM)
-        if stmt.kind == "unroll":
-            self.line(self.dialect.unroll)
-        with self.block(f"for ({self.type(dtype)} {name} = {start}; {name} < {stop}; ++{name})"):
-            self.taken.add(name)
-            self.values[stmt.var] = Code(name, dtype)
-            self.body(stmt.body)
-
-    def branch(self, stmt: If, keyword: str) -> None:
-        if stmt.orelse and not stmt.body:
-            stmt = If(apply("not", stmt.condition), stmt.orelse)
-        with self.block(f"{keyword} ({self.code(stmt.condition)})"):
-            self.body(stmt.body)
-        if stmt.orelse:
-            self.lines.pop()
-            if len(stmt.orelse) == 1 and isinstance(stmt.orelse[0], If):
-                self.branch(stmt.orelse[0], "} else if")
-            else:
-                with self.block("} else"):
-                    self.body(stmt.orelse)
+                super().statement(stmt)
