@@ -2,9 +2,11 @@
 
 import argparse
 import importlib.util
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -38,9 +40,13 @@ def start_up(device: str, repeats: int) -> tuple[float, float]:
 
     def milliseconds(script: str) -> float:
         timed = f"import time; start = time.perf_counter(); {script}; print(time.perf_counter() - start)"
-        return float(subprocess.check_output([sys.executable, "-c", timed.format(device=device, source=SOURCE)])) * 1e3
+        command = [sys.executable, "-c", timed.format(device=device, source=SOURCE)]
+        bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}  # as an installed package has
+        return float(subprocess.check_output(command, env=os.environ | bytecode)) * 1e3
 
-    opened, first = zip(*[(milliseconds(OPEN), milliseconds(FIRST_RESULT)) for _ in range(repeats)])
+    with tempfile.TemporaryDirectory() as folder:
+        milliseconds(FIRST_RESULT)
+        opened, first = zip(*[(milliseconds(OPEN), milliseconds(FIRST_RESULT)) for _ in range(repeats)])
     return statistics.median(opened), statistics.median(first)
 
 

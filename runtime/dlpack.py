@@ -108,3 +108,16 @@ def export(
     if where != HOST:
         tensor.data = array.handle
     return capsule
+
+
+class OnHost:
+    """Offers an array to a library that cannot reach its device."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __dlpack_device__(self) -> Place:
+        return HOST
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> object:
+        return export(self.array, None, max_version, HOST, None)

@@ -111,7 +111,7 @@ def test_bf16_and_empty_tensors():
 
 def test_device_arrays_export_themselves(device):
     array = device.array(X)
-    tensor = torch.from_dlpack(array, **({} if device.is_gpu or device.name != "hip:0" else {"device": "cpu"}))
+    tensor = torch.from_dlpack(array if device.is_gpu or device.host_memory else dlpack.OnHost(array))
     if device.host_memory:
         assert tensor.data_ptr() == array.handle
     del array

@@ -72,6 +72,10 @@ def operand(value: object) -> Operand:
     return Operand(value, memory.shape, memory.dtype, host, memory, library)
 
 
+def _offer(array: Array, like: Tensor) -> object:
+    return array if tuple(like.__dlpack_device__()) == dlpack.place(array.device) else dlpack.OnHost(array)
+
+
 class Library:
     """What DLPack leaves to each library. This base is for those that tkc knows nothing else about."""
 
@@ -94,7 +98,7 @@ class Library:
 
     def wrap(self, array: Array, like: Tensor) -> Tensor:
         """One of the library's arrays, with the contents of `array` and on the device of `like`."""
-        return self.module.from_dlpack(array) if hasattr(self.module, "from_dlpack") else array
+        return self.module.from_dlpack(_offer(array, like)) if hasattr(self.module, "from_dlpack") else array
 
     def empty(self, shape: Shape, dtype: HostType, like: Tensor) -> Tensor:
         raise NotImplementedError
@@ -128,7 +132,7 @@ class Torch(Library):
         return bool(self.module.cuda.is_current_stream_capturing())
 
     def wrap(self, array: Array, like: Tensor) -> Tensor:
-        return self.module.from_dlpack(array).to(like.device)
+        return self.module.from_dlpack(_offer(array, like)).to(like.device)
 
     def element_type(self, dtype: HostType) -> object:
         return getattr(self.module, dtype.name)
@@ -182,7 +186,7 @@ class Jax(Library):
     def wrap(self, array: Array, like: Tensor) -> Tensor:
         if array.dtype.itemsize == 8 and not self.module.config.jax_enable_x64:
             raise ArgumentError(f"JAX would narrow a {array.dtype} result: set jax_enable_x64")
-        return self.module.device_put(self.module.dlpack.from_dlpack(array), like.device)
+        return self.module.device_put(self.module.dlpack.from_dlpack(_offer(array, like)), like.device)
 
 
 LIBRARIES: dict[str, type[Library]] = {"torch": Torch, "cupy": CuPy, "jax": Jax, "jaxlib": Jax}
