@@ -69,13 +69,15 @@ def find() -> list[Callable[[str], Device]]:
     return [partial(CudaDevice, ordinal) for ordinal in range(count)]
 
 
-def _compiler_version() -> tuple[int, int]:
+def _compiler_version(capability: int) -> tuple[int, int]:
     from cuda.bindings import nvrtc
 
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError:
         raise DeviceError("NVRTC is missing; install tkc with its `cuda` extra: pip install '.[cuda]'") from None
+    if capability not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        raise DeviceError(f"NVRTC {major}.{minor} makes no code for this GPU (sm_{capability}): use opencl or vulkan")
     return major, minor
 
 
@@ -90,12 +92,13 @@ class CudaDevice(StreamDevice):
             code = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{what}")
             return _number("DeviceGetAttribute", code, device)
 
-        compiler, driver = _compiler_version(), _number("DriverGetVersion") // 1000
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        compiler, driver = _compiler_version(capability), _number("DriverGetVersion") // 1000
         if compiler[0] > driver:
             raise DeviceError(f"the driver runs CUDA {driver}, not NVRTC {compiler[0]}'s code: update the driver")
         target = Target(
             "cuda",
-            arch=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
+            arch=f"sm_{capability}",
             vendor="nvidia",
             units=attribute("MULTIPROCESSOR_COUNT"),
             max_threads=attribute("MAX_THREADS_PER_BLOCK"),

@@ -78,6 +78,16 @@ def place(device: Device) -> Place:
     return (device.dlpack_type, device.ordinal) if isinstance(device, StreamDevice) else HOST
 
 
+class _Loan:
+    """An array in use on another stream, whose memory must not be reused before a wait."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __del__(self) -> None:
+        self.array.device.pool.returned.append(self.array)
+
+
 def export(
     array: Array, stream: int | None, max_version: tuple[int, int] | None, wanted: Place | None, copy: bool | None
 ) -> object:
@@ -94,9 +104,10 @@ def export(
         array = device.array(array) if copy else array
         if where == HOST or device.flags:
             device.synchronize()
-        elif isinstance(device, StreamDevice) and stream not in (None, -1, 0, 1):  # 0 and 1 are the default stream
-            device.order(0, stream or 0)
-        data = view(array, array.handle, array.shape, array.dtype)
+        elif isinstance(device, StreamDevice) and stream and stream > 1:  # 0 and 1 are the default stream
+            device.order(0, stream)
+        owner = array if where == HOST or stream in (None, 0, 1) else _Loan(array)
+        data = view(owner, array.handle, array.shape, array.dtype)
     bfloat = data.dtype.kind == "V"
     plain = data.view(np.dtype(np.uint16 if bfloat else data.dtype.str))
     versioned = max_version and np.lib.NumpyVersion(np.__version__) >= "2.1.0"

@@ -7,6 +7,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -123,6 +124,7 @@ class Pool:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.shelves: dict[int, list[Handle]] = {}  # unused buffers by capacity
+        self.returned: list[Array] = []  # dead, but another library's stream may still be using them
         self.held = 0  # bytes, used or not
         self._layouts: weakref.WeakValueDictionary[tuple[Shape, HostType], Layout] = weakref.WeakValueDictionary()
 
@@ -137,6 +139,11 @@ class Pool:
 
     def grow(self, capacity: int) -> Handle:
         with self.device.lock:
+            if count := len(self.returned):
+                self.device.wait()
+                del self.returned[:count]
+                with suppress(IndexError):
+                    return self.shelves[capacity].pop()
             self.trim()
             try:
                 handle = self.device.allocate(capacity)

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tkc
+from tkc.runtime import opencl
 
 SOURCE = """
 kernel flip(X: f32[M, N], out Y: f32[M, N], gain: f32 = 1.0):
@@ -281,3 +282,12 @@ def test_the_cpu_copies_nothing(mod, device):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < large.nbytes // 8
+
+
+def test_opencl_with_memory_of_its_own(mod):
+    device = opencl.find()[0]("opencl:0")
+    device.host_memory = False
+    total = VIEWS["transposed"](X)
+    mod.accumulate.on(device)(mod.flip.on(device)(device.array(device.array(X))), total)
+    assert_array_equal(total, 2 * X)
+    assert mod.split.on(device)(np.arange(5, dtype="i4"))[1] == 10

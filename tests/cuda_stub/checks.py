@@ -112,3 +112,15 @@ def test_export_orders_the_consumers_stream(log):
     memory = dlpack.unpack(array.__dlpack__(stream=77, max_version=(1, 0)))
     assert (memory.place, memory.address, memory.shape, memory.dtype) == ((2, 1), array.handle, (2, 3), array.dtype)
     assert log == [(0, 77)]
+
+
+def test_memory_lent_to_another_stream_is_reused_only_after_a_wait(monkeypatch):
+    device, waits = tkc.device("cuda"), []
+    monkeypatch.setattr(device, "wait", lambda: waits.append(1))
+    handle = dlpack.unpack(device.empty(12345).__dlpack__(stream=77)).address
+    assert (device.empty(12345).handle, waits) == (handle, [1])
+
+
+def test_a_kernel_from_source():
+    text = "kernel fill(out Y: f32[N]):\n    for i in range(N):\n        Y[i] = 1\n"
+    assert tkc.parse(text).fill(N=1000).shape == (1000,)
