@@ -79,6 +79,11 @@ class OpenCL(PointerPrinter):
     def features(self, code: str) -> frozenset[str]:
         return frozenset(name for name, use in _EXTENSIONS.items() if use.search(code))
 
+    def function(self, op: str, dtype: DType) -> str | None:
+        if op == "div" and dtype.name == "f32" and not self.fast_math and "inexact_division" in self.target.features:
+            return f"tk_div_{dtype}"
+        return super().function(op, dtype)
+
     def options(self, code: str) -> tuple[str, ...]:
-        divides = re.search(" /=? ", code) and re.search(r"\bfloat", code)
-        return ("-w", "-cl-denorms-are-zero", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if divides else []))
+        exact = "inexact_division" not in self.target.features and not self.fast_math
+        return "-w", "-cl-denorms-are-zero", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])

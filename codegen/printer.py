@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tkc.ir.nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt, Store, Var
 from tkc.ir.plan import Atomic, Barrier, Function, Let, Plan
 from tkc.ir.types import BOOL, I32, U32, DType
-from tkc.ir.walk import statements
+from tkc.ir.walk import statements, uses
 
 from .expressions import BINARY, Code, apply, bitcast, cast, constant, stored, unsigned
 from .names import fresh
@@ -223,7 +223,7 @@ class Printer(Statements):
         self.names = outer
 
     def body(self, body: Body) -> None:
-        waiting: dict[Buffer, None] = {}  # variables that the store which comes next may declare
+        waiting: dict[Buffer, None] = {}  # variables that their first store may yet declare
         for stmt in body:
             if isinstance(stmt, Alloc) and self.is_variable(stmt.buffer) and not stmt.zeroed:
                 waiting[stmt.buffer] = None
@@ -231,9 +231,10 @@ class Printer(Statements):
                 del waiting[stmt.target.buffer]
                 self.names[stmt.target.buffer] = self.define(stmt.target.buffer.name, stmt.value, "").text
             else:
-                for buffer in waiting:
+                needed = uses((stmt,)) if waiting else set()
+                for buffer in [buffer for buffer in waiting if buffer in needed]:
+                    del waiting[buffer]
                     self.allocate(Alloc(buffer))
-                waiting.clear()
                 self.statement(stmt)
 
     def allocate(self, stmt: Alloc) -> None:

@@ -189,8 +189,8 @@ def test_scalars(device, group):
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_scalars_as_printed_for_any_opencl_gpu(gpu_like, group):
-    check(gpu_like, gpu_like.target, group)
+def test_scalars_as_printed_for_a_modest_opencl_gpu(gpu_like, group):
+    check(gpu_like, replace(gpu_like.target, features=gpu_like.target.features | {"inexact_division"}), group)
 
 
 @pytest.mark.devices("opencl")
