@@ -75,7 +75,12 @@ class Run:
             return []
         say(f"  {setup.workload} {label}: {tuning}")
         row["trials"][device] = [
-            {**vars(trial), "directives": list(map(str, trial.directives)), "best": trial is tuning.best}
+            {
+                **vars(trial),
+                "directives": list(map(str, trial.directives)),
+                "seconds": None if trial.failure else trial.seconds,
+                "best": trial is tuning.best,
+            }
             for trial in tuning.trials
         ]
         return [Contender(label, device, tuning.best.directives)]
@@ -92,7 +97,7 @@ class Run:
             for who, times in samples.items():
                 if times and not who.device and times[0] > 3 * fastest:
                     continue  # it will not be the best peer
-                task = partial(rig.sample, setup, who, 0.02 if self.place == "cuda" else 0.15)
+                task = partial(rig.sample, setup, who)
                 if found := self.attempt(name, who.label, task):
                     times.append(found[0])
                     row["errors"][who.label] = found[1]

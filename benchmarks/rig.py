@@ -22,6 +22,8 @@ from .suite import SUITE, Scale
 HALIDE = {"halide-adams2019": "Adams2019", "halide-mullapudi": "Mullapudi2016", "halide-li2018": "Li2018"}
 TOO_SLOW = {("sgemm_tn", "halide-mullapudi"), ("sgemm_tn", "halide-li2018")}  # right, but many seconds a call
 
+TURNS = {True: (0.03, 0.01), False: (0.15, 0)}  # on a GPU or not: the seconds of a turn, and of a batch
+
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers are the parallelism
 warnings.filterwarnings("ignore", module="torch|benchmarks.torch_peers")
 torch.set_float32_matmul_precision("highest")
@@ -82,7 +84,9 @@ class Case:
 
     @cached_property
     def reference(self) -> Tensor:
-        return self.workload.reference(self.arguments)
+        reference = self.workload.reference(self.arguments)
+        torch.cuda.empty_cache()
+        return reference
 
     @cached_property
     def on_host(self) -> list[object]:
@@ -110,6 +114,7 @@ class Case:
         if not (device := tkc.device(name)).is_gpu:
             return self.fresh(self.on_host, np.array)
         if name not in self.resident:
+            device.pool.trim(keep=0)  # of the workload before
             self.resident[name] = [device.array(a) if isinstance(a, np.ndarray) else a for a in self.on_host]
         return self.fresh(self.resident[name], device.array)
 
@@ -160,19 +165,12 @@ class Case:
 
 @lru_cache(1)
 def case(setup: Setup) -> Case:
-    torch.cuda.empty_cache()
-    for name in _opened:
-        tkc.device(name).pool.trim(keep=0)
     return Case(setup)
-
-
-_opened: set[str] = set()
 
 
 def open_device(name: str) -> tuple[str, bool]:
     """Its description, and whether it is a GPU."""
     device = tkc.device(name)
-    _opened.add(name)
     return device.description, device.is_gpu
 
 
@@ -193,13 +191,13 @@ def warm(setup: Setup, who: Contender) -> None:
         torch.cuda.empty_cache()
 
 
-def sample(setup: Setup, who: Contender, seconds: float) -> tuple[float, float]:
+def sample(setup: Setup, who: Contender) -> tuple[float, float]:
     """The median time of a call, and the error of its result."""
     call, wait, error = case(setup).check(who)
     if setup.place == "cpu":
         settle()
     call()
-    return timing.measure(call, wait, seconds), error
+    return timing.measure(call, wait, *TURNS[setup.scale == "gpu"]), error
 
 
 def traffic(setup: Setup) -> int:

@@ -102,6 +102,7 @@ def test_the_screen_passes_equal_results_and_counts_wrong_ones(device, dtype):
     if dtype == "f32":
         x[:3] = np.nan, np.inf, -np.inf
     screen = Screen(right, {"x": device.array(x), "N": len(x)})
+    screen.trust(right)
     screen.test(right)
     with pytest.raises(compare.Mismatch, match="wrong in 2 of the 200"):
         screen.test(wrong)

@@ -264,7 +264,9 @@ def export(request: Request, folder: Path) -> None:
     for kernel in request.kernels():
         _warn(compiled := request.build(kernel)[1])
         plans.append(compiled.plan)
-    made = export(plans, request.file.stem, partial(compile_binary, plans[0].target.language, arch=plans[0].target.arch))
+    made = export(
+        plans, request.file.stem, partial(compile_binary, plans[0].target.language, arch=plans[0].target.arch)
+    )
     folder.mkdir(parents=True, exist_ok=True)
     files.write({folder / name: text.encode() if isinstance(text, str) else text for name, text in made.items()})
     click.echo(f"wrote {', '.join(made)} in {folder}")

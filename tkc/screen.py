@@ -1,15 +1,10 @@
 """Comparing the results of two schedules without taking them off the device."""
 
 import math
-from collections.abc import Mapping
-from functools import cache
 
 import numpy as np
 
 import tkc
-from tkc.ir.nodes import Buffer, Number
-from tkc.ir.types import DType
-from tkc.runtime.device import Device
 from tkc.runtime.memory import Array
 
 from . import compare
@@ -42,12 +37,6 @@ kernel spoil(wanted: T[N], out other: T[N]):
 """
 
 
-@cache
-def _helpers(device: Device, dtype: DType) -> dict[str, tkc.Kernel]:
-    module = tkc.parse(FLOATS if dtype.is_float else INTEGERS, T=dtype.name)
-    return {name: kernel.on(device, schedule="auto") for name, kernel in module.kernels.items()}
-
-
 def _reshaped(array: object, shape: tuple[int, ...] | None = None) -> Array:
     """A copy, which is flat unless `shape` is given."""
     assert isinstance(array, Array)
@@ -58,29 +47,40 @@ def _reshaped(array: object, shape: tuple[int, ...] | None = None) -> Array:
 
 
 class Screen:
-    """Holds the results of a trusted schedule on device arguments, and tests other schedules against them."""
+    """Tests schedules of one kernel on device arguments. The first is trusted, and the rest must agree with it."""
 
-    def __init__(self, trusted: tkc.Kernel, arguments: compare.Arguments) -> None:
-        self.arguments = arguments
-        self.params = {p.name: p for p in trusted.ir.params if isinstance(p.symbol, Buffer)}
-        self.wanted: dict[str, tuple[Array, tuple[int, ...], Mapping[str, Number], float]] = {}
-        for name, array in compare.results(trusted, arguments).items():
-            if array.nbytes:
-                dtype, flat = self.params[name].symbol.dtype, _reshaped(array)
-                relative, spare = compare.tolerances(trusted.ir, compare.numbers(arguments), dtype)
-                size = float(np.asarray(_helpers(trusted.device, dtype)["magnitude"](flat))) if relative else 0.0
-                self.wanted[name] = flat, array.shape, {"relative": relative, "floor": relative * size}, spare
+    def __init__(self, kernel: tkc.Kernel, arguments: compare.Arguments) -> None:
+        self.ir, self.arguments = kernel.ir, arguments
+        shapes = kernel.shapes(kernel.solve(**arguments))
+        self.params = {p.name: p for p in self.ir.params if p.mode in ("out", "inout") and all(shapes[p.name])}
+        self.shapes = {name: shapes[name] for name in self.params}
+        self.helpers: dict[str, dict[str, tkc.Kernel]] = {}
+        for name, param in self.params.items():
+            module = tkc.parse(FLOATS if param.symbol.dtype.is_float else INTEGERS, T=param.symbol.dtype.name)
+            self.helpers[name] = {k.name: k.on(kernel.device, schedule="auto") for k in module.kernels.values()}
+        self.wanted: dict[str, tuple[Array, dict[str, float], float]] = {}
+
+    def needs(self) -> list[tuple[tkc.Kernel, dict[str, int]]]:
+        """The kernels that it will call, with their sizes, so that they can be built in advance."""
+        return [(k, {"N": math.prod(self.shapes[n])}) for n, helpers in self.helpers.items() for k in helpers.values()]
+
+    def trust(self, kernel: tkc.Kernel) -> None:
+        results = compare.results(kernel, self.arguments)
+        for name, param in self.params.items():
+            flat = _reshaped(results[name])
+            relative, spare = compare.tolerances(self.ir, compare.numbers(self.arguments), param.symbol.dtype)
+            size = float(np.asarray(self.helpers[name]["magnitude"](flat))) if relative else 0.0
+            self.wanted[name] = flat, {"relative": relative, "floor": relative * size}, spare
 
     def test(self, kernel: tkc.Kernel) -> None:
         """Raises `Mismatch`. Results start out wrong everywhere, since pooled memory may still hold right ones."""
-        helpers = {name: _helpers(kernel.device, self.params[name].symbol.dtype) for name in self.wanted}
         storage = {
-            name: _reshaped(helpers[name]["spoil"](wanted), shape)
-            for name, (wanted, shape, _, _) in self.wanted.items()
-            if self.params[name].mode == "out"
+            name: _reshaped(self.helpers[name]["spoil"](self.wanted[name][0]), self.shapes[name])
+            for name, param in self.params.items()
+            if param.mode == "out"
         }
         got = compare.results(kernel, {**self.arguments, **storage})
-        for name, (wanted, _, limits, spare) in self.wanted.items():
-            count = int(np.asarray(helpers[name]["differing"](_reshaped(got[name]), wanted, **limits)))
+        for name, (wanted, limits, spare) in self.wanted.items():
+            count = int(np.asarray(self.helpers[name]["differing"](_reshaped(got[name]), wanted, **limits)))
             if count > spare * wanted.shape[0]:
                 raise compare.Mismatch(f"wrong in {count:,} of the {wanted.shape[0]:,} elements of {name}")

@@ -10,8 +10,6 @@ import numpy as np
 import tkc
 from tkc.runtime.device import Device
 
-BATCH = 0.002  # seconds of calls between two waits, so that a wait's own cost vanishes
-
 ROUNDS, CHAINS = 512, [f"x{n}" for n in range(12)]
 PROBES = f"""
 kernel copy(X: f32[N], out Y: f32[N]):
@@ -50,12 +48,15 @@ def batch(call: Callable[[], object], wait: Callable[[], object], count: int = 1
     return (time.perf_counter() - start) / count
 
 
-def measure(call: Callable[[], object], wait: Callable[[], object], seconds: float) -> float:
-    """The median seconds a call, over at least three batches and about `seconds`. The caller has warmed it up."""
+def measure(call: Callable[[], object], wait: Callable[[], object], seconds: float, span: float = 0.01) -> float:
+    """The median seconds a call, which is warm, over at least three batches and about `seconds`.
+
+    A batch lasts `span` or more, so that the cost of its one wait vanishes.
+    """
     deadline = time.perf_counter() + seconds
     count, times = 1, [batch(call, wait)]
-    while count * times[0] < BATCH:
-        count = max(2 * count, int(BATCH / times[0]))
+    while count * times[0] < span:
+        count = max(2 * count, int(1.1 * span / times[0]))
         times = [batch(call, wait, count)]
     while len(times) < 3 or time.perf_counter() < deadline:
         times.append(batch(call, wait, count))

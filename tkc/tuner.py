@@ -5,6 +5,7 @@ compared with the unscheduled kernel at sizes where that is quick, and every can
 is compared with it in full, on the caller's arguments.
 """
 
+import math
 import statistics
 import sys
 import time
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, combinations, islice, product, zip_longest
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -36,14 +38,16 @@ from .workers import Pool, WorkerError, cores
 LOSER = 1.5  # a candidate this many times slower than the best gets one run
 LEADERS = 4  # timed again, in turns, before one is chosen
 GRACE = 2.0  # seconds past the box that a build under way may take
-VERIFYING = 60.0  # seconds, which only a large kernel of constant shapes comes near
+PRELUDE = 60.0  # seconds for the checks' own work, which only a large kernel of constant shapes comes near
+FIRST_CALL = 2.0  # seconds that a driver may add to it
+SPAN = 0.002  # seconds of calls in one timing
 UNVERIFIED = "could not be compared with the unscheduled kernel, which rejects random inputs or takes too long"
 
 
 @dataclass
 class Trial:
     directives: Directives
-    seconds: float | None = None  # a call
+    seconds: float = math.inf  # a call
     failure: str | None = None
     checked: bool = False
 
@@ -59,7 +63,7 @@ class Tuning:
     path: Path | None = None  # where the best was stored
 
     def __str__(self) -> str:
-        before, after = self.trials[0].seconds or 0, self.best.seconds or 1
+        before, after = self.trials[0].seconds, self.best.seconds
         failed = sum(trial.failure is not None for trial in self.trials)
         tried = f"{len(self.trials)} candidates" + (f", {failed} of them refused or failed" if failed else "")
         return f"{timing.duration(before)} -> {timing.duration(after)} ({before / after:.2f}x) after {tried}"
@@ -116,6 +120,10 @@ def _verify(kernel: Kernel, values: dict[str, int | float]) -> str:
     warnings.simplefilter("ignore")
     try:
         return compare.check_smaller(kernel, values, compare.INTERP_STEPS)
+    except compare.Mismatch as error:
+        raise compare.Mismatch(
+            f"nothing was stored, since the schedule in force is wrong at small sizes: {error}"
+        ) from None
     except (ArgumentError, BoundsError, CompileError):
         return UNVERIFIED
 
@@ -125,8 +133,8 @@ class _Search:
         self.kernel, self.arguments, self.sizes = kernel, arguments, sizes
         self.trials: list[Trial] = []
         self.best: Trial | None = None
-        self.screen: Screen | None = None
-        self.verdict = UNVERIFIED
+        self.screen = Screen(kernel, arguments)
+        self.verifying: Future[str] = Future()
 
     def scheduled(self, directives: Directives) -> Kernel:
         return self.kernel.on(self.kernel.device, schedule=directives)
@@ -139,24 +147,20 @@ class _Search:
         return call
 
     def attempt(self, directives: Directives) -> None:
-        trial, kernel, synchronize = Trial(directives), self.scheduled(directives), self.kernel.device.synchronize
+        kernel, synchronize = self.scheduled(directives), self.kernel.device.synchronize
+        kernel.precompile(self.sizes)
+        start, record = time.perf_counter(), self.best.seconds if self.best else math.inf
         call = self.caller(kernel)
-        record = self.best.seconds if self.best else None
-        if record:
-            trial.seconds = timing.batch(call, synchronize, 1 + int(timing.BATCH / 2 / record))
-        if not record or not trial.seconds or trial.seconds < LOSER * record:
-            trial.seconds = timing.measure(call, synchronize, 0.01)
-        if not record or trial.seconds < record:
-            self.admit(trial, kernel)
-            self.best = trial
+        synchronize()
+        trial = Trial(directives, time.perf_counter() - start)
+        if trial.seconds < LOSER * record + FIRST_CALL:
+            trial.seconds = timing.batch(call, synchronize, 1 + int(SPAN / record))
+        if trial.seconds < LOSER * record:
+            trial.seconds = timing.measure(call, synchronize, 4 * SPAN, SPAN)
+        if trial.seconds < record:
+            (self.screen.test if self.best else self.screen.trust)(kernel)
+            self.best, trial.checked = trial, True
         self.trials.append(trial)
-
-    def admit(self, trial: Trial, kernel: Kernel) -> None:
-        if self.screen is None:
-            self.screen = Screen(kernel, self.arguments)
-        elif not trial.checked:
-            self.screen.test(kernel)
-        trial.checked = True
 
     def explore(self, pool: Pool, queue: Iterator[Directives], deadline: float, report: Callable[[], None]) -> None:
         """On a CPU, builds and timings take turns, since they need the same cores."""
@@ -170,11 +174,12 @@ class _Search:
                     build = partial(_build, self.scheduled(directives), self.sizes)
                     pending[pool.submit(build, left + GRACE)] = directives
 
-        verifying = pool.submit(partial(_verify, self.scheduled(first), compare.numbers(self.arguments)), VERIFYING)
-        refill(pool.size - 1 if overlap else 0)
+        self.verifying = pool.submit(partial(_verify, self.scheduled(first), compare.numbers(self.arguments)), PRELUDE)
+        helpers: list[Future[Any]] = [pool.submit(partial(_build, *need), PRELUDE) for need in self.screen.needs()]
+        refill(pool.size if overlap else 0)
         self.scheduled(first).precompile(self.sizes)
-        with suppress(WorkerError):
-            self.verdict = verifying.result()
+        for task in helpers if overlap else [*helpers, self.verifying]:
+            task.exception()
         self.attempt(first)
         while True:
             report()
@@ -193,7 +198,7 @@ class _Search:
                     self.reject(Trial(directives), error)
 
     def reject(self, trial: Trial, error: Error) -> None:
-        trial.seconds, trial.failure = None, str(error)
+        trial.seconds, trial.failure = math.inf, str(error)
         if trial not in self.trials:
             self.trials.append(trial)
         if isinstance(error, compare.Mismatch):
@@ -202,23 +207,24 @@ class _Search:
 
     def decide(self, seconds: float) -> None:
         """Times the leaders again, in turns, because the least of many timings is partly luck."""
-        assert self.best and self.best.seconds
-        close = (t for t in self.trials if t.seconds and t.seconds < 1.15 * self.best.seconds)
-        leaders = sorted(close, key=lambda trial: trial.seconds or 0)[:LEADERS]
+        assert self.best
+        close = (t for t in self.trials if t.seconds < 1.15 * self.best.seconds)
+        leaders = sorted(close, key=lambda trial: trial.seconds)[:LEADERS]
         if len(leaders) < 2 or 10 * len(leaders) * self.best.seconds > seconds + GRACE:
             return
         kernels = [self.scheduled(trial.directives) for trial in leaders]
         calls, synchronize = list(map(self.caller, kernels)), self.kernel.device.synchronize
-        rounds = [[timing.measure(call, synchronize, min(seconds / 12, 0.2)) for call in calls] for _ in range(3)]
+        rounds = [[timing.measure(call, synchronize, min(seconds / 12, 0.2), SPAN) for call in calls] for _ in range(3)]
         for n, trial in enumerate(leaders):
             trial.seconds = statistics.median(times[n] for times in rounds)
-        for trial, kernel in sorted(zip(leaders, kernels), key=lambda pair: pair[0].seconds or 0):
+        for trial, kernel in sorted(zip(leaders, kernels), key=lambda pair: pair[0].seconds):
             try:
-                self.admit(trial, kernel)
+                if not trial.checked:
+                    self.screen.test(kernel)
             except compare.Mismatch as error:
                 self.reject(trial, error)
             else:
-                self.best = trial
+                self.best, trial.checked = trial, True
                 return
 
 
@@ -250,7 +256,7 @@ def search(
     task = bar.add_task(kernel.name, total=seconds, status="")
 
     def report() -> None:
-        best = f", best {timing.duration(state.best.seconds)}" if state.best and state.best.seconds else ""
+        best = f", best {timing.duration(state.best.seconds)}" if state.best else ""
         bar.update(task, completed=time.monotonic() - start, status=f"{len(state.trials)} tried{best}")
 
     interrupted = False
@@ -264,7 +270,10 @@ def search(
                 raise
             interrupted = True
     assert state.best
-    return Tuning(state.trials, state.best, state.verdict, interrupted)
+    verdict = UNVERIFIED
+    with suppress(WorkerError):
+        verdict = state.verifying.result()
+    return Tuning(state.trials, state.best, verdict, interrupted)
 
 
 def tune(
@@ -282,7 +291,7 @@ def tune(
     with Pool(jobs or default_jobs(device.is_gpu)) as pool:
         tuning = search(kernel, args, keywords, seconds, pool, sys.stderr.isatty() if progress is None else progress)
     sizes, best = dict(kernel.bind(*args, **keywords).sizes), tuning.best
-    microseconds, lines = round((best.seconds or 0) * 1e6, 2), list(map(str, best.directives))
+    microseconds, lines = round(best.seconds * 1e6, 2), list(map(str, best.directives))
     tunings.store(
         path, tunings.Entry(kernel.name, kernel.digest, tunings.device_key(device), sizes, microseconds, lines)
     )
