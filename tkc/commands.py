@@ -30,6 +30,7 @@ from .signature import Signature
 
 RUN_STEPS, BENCH_STEPS = 2e8, 2e9  # the work to aim at where sizes are ours to choose
 PATIENCE = 8  # `--check` runs the loops in order for up to about this many seconds
+PRINTED = 64  # elements of a result, past which it is abridged
 LEXERS = {"glsl": "glsl", "opencl": "c", "hip": "cuda", "cuda": "cuda"}
 
 
@@ -167,7 +168,10 @@ def run(request: Request, outputs: Mapping[str, Path], checked: bool) -> None:
     _known("result", outputs, [p.name for p in kernel.ir.params if p.mode in ("out", "inout")])
     arguments, results = request.call(kernel, compare.judge(kernel.device)[1] if checked else RUN_STEPS)
     for name, array in results.items():
-        shown = np.array2string(np.asarray(array), 110, 5, threshold=64, edgeitems=3)
+        values = np.asarray(array)
+        if values.ndim > 2 and values.size > PRINTED:  # only its first and last rows
+            values = values.reshape(-1, values.shape[-1])
+        shown = np.array2string(values, 110, 5, threshold=PRINTED, edgeitems=3)
         declared = f"{kernel.signature.tensors[name].dtype}{list(array.shape) or ''}"
         click.echo(f"{name}: {declared} ={chr(10) if array.ndim > 1 else ' '}{shown}")
     if checked:
