@@ -9,6 +9,7 @@ import tkc
 from tkc import dsl
 from tkc.ir import driver
 from tkc.ir.printer import show
+from tkc.ir.target import Target
 from tkc.ir.verify import verify
 
 pytestmark = pytest.mark.filterwarnings("ignore::tkc.PerformanceWarning")
@@ -35,6 +36,17 @@ def test_the_printed_kernel_means_the_same(case):
     text = show(kernel)
     assert show(dsl.parse(text).kernels[case.name]) == text
     case.check(tkc.parse(text)[case.name].on("interp"))
+
+
+@pytest.mark.parametrize(
+    "target", [Target("opencl", "cpu", units=2), Target("cuda", subgroup=32, max_threads=1024)], ids=["cpu", "gpu"]
+)
+@cases(lambda case: case.stated("input") and not case.stated("front end"))
+def test_the_printed_scheduled_kernel_means_the_same(case, target):
+    sizes = driver.Sizes()
+    scheduled = driver.build(case.kernel.ir, target, sizes, case.kernel.choose(target, sizes)[1]).scheduled
+    verify(scheduled)
+    case.check(tkc.parse(show(scheduled))[case.name].on("interp"))
 
 
 @cases(lambda case: case.stated("loops"))
