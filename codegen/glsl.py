@@ -21,10 +21,10 @@ GLSL = Dialect(
     functions={f"{op}.float": op for op in "abs floor ceil isnan isinf".split()}
     | {f"{op}.integer": op for op in "abs min max".split()}
     | {"round.float": "roundEven", "rsqrt.f32": "inversesqrt", "sqrt.f32": "sqrt", "sqrt.f64": "sqrt"}
-    | {"div.f32": "tk_div_f32"},
+    | {"div.f32": "tk_div_f32", "div.f64": "tk_div_f64"},
     fast_functions={f"{op}.f32": op for op in "exp exp2 log log2 sin cos tan asin acos".split()}
     | {"min.float": "min", "max.float": "max", "fmin.float": "min", "fmax.float": "max", "fma.float": "fma"}
-    | {"div.f32": ""},
+    | {"div.float": ""},
     block_id=("int(gl_WorkGroupID.x)", "int(gl_WorkGroupID.y)"),
     thread_id="int(gl_LocalInvocationID.x)",
     barriers=("barrier();", "memoryBarrierBuffer(); barrier();"),
@@ -94,7 +94,11 @@ class Glsl(Printer):
         return self.call(self.type(dtype), dtype, *parts)
 
     def operation(self, node: Op) -> Expr:
-        if node.op == "mul" and node.dtype.is_float and 0 in map(constant, node.args) and not self.fast_math:
+        if not node.dtype.is_float or self.fast_math:
+            return super().operation(node)
+        if node.op == "sub" and node.args[0] == node.args[1]:  # drivers fold this to zero, even for NaN
+            return apply("abs", apply("mul", node.args[0], 0))
+        if node.op == "mul" and 0 in map(constant, node.args):
             zero, other = node.args if constant(node.args[0]) == 0 else node.args[::-1]
             other = apply("neg", other) if self.code(zero).text.startswith("-") else other
             return self.call(f"tk_times_zero_{node.dtype}", node.dtype, other)
