@@ -1,23 +1,31 @@
 """The way from a typed kernel to a plan."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 
-from .nodes import Kernel
+from .analysis import classes
+from .analysis.accesses import placed
+from .analysis.bounds import prove_bounds
+from .analysis.variables import forward_variables, privatise_variables
+from .auto.scheduler import plain, proposals
+from .auto.serial import serial_warnings
+from .directives.apply import apply
+from .errors import CompileError
+from .facts import Facts
+from .lowering.lower import lower
+from .nodes import For, Kernel
 from .plan import Plan
 from .schedule import Directive
+from .specialise import Sizes, specialise
 from .target import Target
 
+__all__ = ["Compiled", "Directives", "LoopReport", "Sizes", "build", "candidates", "classify", "prove", "schedule"]
+
 Directives = tuple[Directive, ...]
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """What is known of a kernel's sizes, by name. Those not `fixed` stay symbolic."""
-
-    fixed: Mapping[str, int] = field(default_factory=dict)
-    multiples: Mapping[str, int] = field(default_factory=dict)  # promised divisors, which the plan requires
-    hints: Mapping[str, int] = field(default_factory=dict)  # typical values, which only steer the scheduler
+ANY_GPU = Target("opencl")
+ATTEMPTS = 4  # of the automatic scheduler's proposals, before its plainest
 
 
 @dataclass(frozen=True)
@@ -28,31 +36,6 @@ class Compiled:
     warnings: tuple[str, ...]
 
 
-def prove(kernel: Kernel) -> Kernel:
-    """Proves bounds and checks in-place annotations, for every size. The rest takes a proved kernel."""
-    raise NotImplementedError
-
-
-def schedule(kernel: Kernel, directives: Directives) -> Kernel:
-    """Applies directives for every size and no particular target, or refuses one."""
-    raise NotImplementedError
-
-
-def build(kernel: Kernel, target: Target, sizes: Sizes, directives: Directives | None) -> Compiled:
-    """Schedules (automatically, without `directives`) and lowers. `tune(...)` takes its default."""
-    raise NotImplementedError
-
-
-def candidates(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[Directives]:
-    """The automatic scheduler's proposals, the most promising first. `build` may refuse some."""
-    raise NotImplementedError
-
-
-def classify(kernel: Kernel) -> list["LoopReport"]:
-    """Each loop of a proved kernel, in the order written."""
-    raise NotImplementedError
-
-
 @dataclass(frozen=True)
 class LoopReport:
     name: str
@@ -61,3 +44,55 @@ class LoopReport:
     column: int
     kind: str  # parallel, reduction, scan, scatter or ordered
     why: str
+
+
+def prove(kernel: Kernel) -> Kernel:
+    """Proves bounds and checks in-place annotations, for every size. The rest takes a proved kernel."""
+    kernel = prove_bounds(replace(kernel, body=forward_variables(kernel.body)))
+    facts = Facts.of(kernel)
+    body = classes.mark_independent(privatise_variables(kernel.body, facts), facts)
+    kernel = replace(kernel, body=body)
+    if any(isinstance(stmt, For) and stmt.kind != "serial" for stmt, _ in placed(body)):
+        schedule(kernel, ())
+    return kernel
+
+
+def schedule(kernel: Kernel, directives: Directives) -> Kernel:
+    """Applies directives for every size and no particular target, or refuses one."""
+    return apply(kernel, directives, ANY_GPU).kernel
+
+
+def build(kernel: Kernel, target: Target, sizes: Sizes, directives: Directives | None) -> Compiled:
+    """Schedules (automatically, without `directives`) and lowers. `tune(...)` takes its default."""
+    special = specialise(kernel, sizes)
+
+    def attempt(chosen: Directives) -> Compiled:
+        scheduling = apply(special, chosen, target)
+        with scheduling.blaming():
+            plan = lower(scheduling.kernel, target)
+        slow = serial_warnings(kernel, scheduling.kernel, sizes) if directives is None else []
+        return Compiled(chosen, scheduling.kernel, plan, (*scheduling.warnings, *slow))
+
+    if directives is not None:
+        return attempt(directives)
+    for chosen in islice(proposals(kernel, target, sizes), ATTEMPTS):
+        with suppress(CompileError):
+            return attempt(chosen)
+    return attempt(plain(kernel, sizes, target))
+
+
+def candidates(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[Directives]:
+    """The automatic scheduler's proposals, the most promising first. `build` may refuse some."""
+    return proposals(kernel, target, sizes)
+
+
+def classify(kernel: Kernel) -> list[LoopReport]:
+    """Each loop of a proved kernel, in the order written."""
+    facts, reports = Facts.of(kernel), []
+    for loop, path in placed(kernel.body):
+        if isinstance(loop, For):
+            found = classes.classify(loop, facts.along(path))
+            line, column = (loop.span.line, loop.span.column) if loop.span else (0, 0)
+            depth = sum(isinstance(step, For) for step in path)
+            reports.append(LoopReport(loop.var.name, depth, line, column, found.kind, found.why))
+    return reports

@@ -1,6 +1,6 @@
 """Reading and rebuilding the tree."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from .nodes import Alloc, Body, Break, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var, While
@@ -131,25 +131,32 @@ def transform(body: Body, change: Callable[[Stmt], Body]) -> Body:
     return tuple(new for stmt in body for new in change(map_bodies(stmt, lambda inner: transform(inner, change))))
 
 
+def replace_statement(body: Body, old: Stmt, new: Body) -> Body:
+    return tuple(
+        made for s in body for made in (new if s is old else (map_bodies(s, lambda part: replace_statement(part, old, new)),))
+    )
+
+
 def substitute_in(body: Body, values: Mapping[Var, Expr]) -> Body:
     return map_expressions(body, lambda expr: substitute(expr, values))
 
 
-def redirect(body: Body, buffers: Iterable[Buffer], change: Callable[[Load], Expr]) -> Body:
+def replace_loads(expr: Expr, buffers: Collection[Buffer], change: Callable[[Load], Expr]) -> Expr:
+    if not any(symbol in buffers for symbol in expr.free):
+        return expr
+    expr = with_operands(expr, tuple(replace_loads(operand, buffers, change) for operand in expr.operands))
+    return change(expr) if isinstance(expr, Load) and expr.buffer in buffers else expr
+
+
+def redirect(body: Body, buffers: Collection[Buffer], change: Callable[[Load], Expr]) -> Body:
     """Replaces every access to `buffers`, reads and writes alike."""
-    chosen = frozenset(buffers)
-
-    def visit(expr: Expr) -> Expr:
-        if expr.free.isdisjoint(chosen):
-            return expr
-        expr = with_operands(expr, tuple(map(visit, expr.operands)))
-        return change(expr) if isinstance(expr, Load) and expr.buffer in chosen else expr
-
-    return map_expressions(body, visit) if chosen else body
+    return map_expressions(body, lambda expr: replace_loads(expr, buffers, change)) if buffers else body
 
 
 def rebuffer(body: Body, buffers: Mapping[Buffer, Buffer]) -> Body:
     """Replaces buffers by others of the same rank, in declarations too."""
+    if not buffers:
+        return body
     return transform(
         redirect(body, buffers, lambda load: replace(load, buffer=buffers[load.buffer])),
         lambda s: (replace(s, buffer=buffers.get(s.buffer, s.buffer)) if isinstance(s, Alloc) else s,),

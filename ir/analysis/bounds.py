@@ -1,0 +1,90 @@
+"""Proving that indices stay inside their tensors, or arranging for them to be tested."""
+
+from dataclasses import replace
+
+from ..build import negate
+from ..errors import CompileError
+from ..facts import Facts
+from ..linear import linear
+from ..nodes import Body, Const, Expr, For, Kernel, Load, Require, Var
+from ..printer import show
+from ..simplify import holds, simplify
+from ..walk import is_static, map_own, substitute, with_operands
+from .accesses import map_inside, operand_paths
+from .polyhedra import System, sizes_in, too_hard
+
+
+def prove_bounds(kernel: Kernel) -> Kernel:
+    """Refuses an access that always fails, requires the sizes that others need, and marks the rest `checked`."""
+    requires: dict[Expr, Require] = {}
+
+    def expression(expr: Expr, facts: Facts) -> Expr:
+        if is_static(expr):
+            return expr
+        expr = with_operands(expr, tuple(expression(e, facts.along(path)) for e, path in operand_paths(expr)))
+        if isinstance(expr, Load):
+            safe = [_prove(expr, axis, facts, requires) for axis in range(len(expr.indices))]
+            return expr if all(safe) else replace(expr, checked=True)
+        return expr
+
+    def body(stmts: Body, facts: Facts) -> Body:
+        return tuple(map_inside(map_own(s, lambda expr: expression(expr, facts)), facts, body) for s in stmts)
+
+    proved = body(kernel.body, Facts.of(kernel))
+    return replace(kernel, body=proved, requires=(*kernel.requires, *requires.values()))
+
+
+def _prove(load: Load, axis: int, facts: Facts, requires: dict[Expr, Require]) -> bool:
+    index, extent = load.indices[axis], load.buffer.shape[axis]
+    if holds(index >= 0, facts) and holds(index < extent, facts):
+        return True
+    system = System(facts)
+    names = system.enter(facts.path)
+    position, limit = system.term(index, names), system.term(extent, names)
+    try:
+        outside = system.points(f"({position} < 0 or {position} >= {limit})")
+        if outside.is_empty():
+            return True
+        if not system.exact:
+            return False
+        running, failing = system.points().params(), outside.params()
+        if running.is_subset(failing) and all(isinstance(atom, Var) for atom in system.parameters):
+            raise _refusal(load, axis, facts, system, names, system.example(outside))
+        condition = simplify(negate(system.expression(failing.coalesce())), Facts())
+    except too_hard():
+        return False
+    message = f"{show(load)} would leave {load.buffer.name}: this call needs {show(condition)}"
+    requires.setdefault(condition, Require(condition, message, load.span, "bounds"))
+    return True
+
+
+def _refusal(
+    load: Load, axis: int, facts: Facts, system: System, names: dict[Expr, str], values: dict[str, int]
+) -> CompileError:
+    """Names an iteration that fails: the last or first of each loop if that does, else isl's example."""
+    loops = [step for step in facts.path if isinstance(step, For)]
+    index, extent = load.indices[axis], load.buffer.shape[axis]
+    example: dict[Var, Expr] = {var: Const(values[name]) for var, name in names.items() if isinstance(var, Var)}
+    example |= {size: Const(value) for size, value in sizes_in(system, values).items()}
+    negative = holds(substitute(index, example) < 0, Facts())
+    corner: dict[Var, Expr] = {}
+    for loop in loops:
+        stride = linear(index).stride(loop.var)
+        last = stride is not None and stride.const != 0 and (stride.const < 0) == negative
+        corner[loop.var] = simplify(substitute(loop.stop - 1 if last else loop.start, corner), facts)
+    guards = [step for step in facts.path if isinstance(step, Expr)]
+    if all(holds(substitute(test, corner), facts) for test in (*guards, index < 0 if negative else index >= extent)):
+        example = corner
+    where = [
+        f"{loop.var.name} = {show(simplify(substitute(loop.shown or loop.var, example), facts))}"
+        for loop in loops
+        if loop.var in load.free
+    ]
+    where += [f"{size.name} = {show(value)}" for size, value in example.items() if size not in corner]
+    element = show(simplify(substitute(load, example), facts))
+    shape = f"{load.buffer.name} has shape [{', '.join(map(show, load.buffer.shape))}]"
+    return CompileError(
+        f"index out of bounds: {', '.join(where) or 'this'} reaches {element}, but {shape}",
+        load.span,
+        "an index is never negative and never wraps; guard the access with an `if`, or shorten the loop",
+    )

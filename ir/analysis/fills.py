@@ -1,0 +1,97 @@
+"""Making the zeros of `out` and scratch tensors explicit, as late as possible or not at all."""
+
+from dataclasses import replace
+
+from ..build import loop_over, zero
+from ..facts import Facts
+from ..linear import linear
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Kernel, Store, Var
+from ..walk import breaks, reads, uses
+from .accesses import accesses_to, map_inside
+from .polyhedra import System, too_hard
+
+
+def place_fills(kernel: Kernel) -> Kernel:
+    """Afterwards no tensor is assumed to start as zeros."""
+    facts = Facts.of(kernel)
+
+    def visit(body: Body, here: Facts) -> Body:
+        body = tuple(map_inside(stmt, here, visit) for stmt in body)
+        for n, stmt in reversed(list(enumerate(body))):
+            if isinstance(stmt, Alloc) and stmt.zeroed:
+                rest = _place(body[n + 1 :], stmt.buffer, {}, here, spread=here is facts, kept=False)
+                body = (*body[:n], replace(stmt, zeroed=False), *rest)
+        return body
+
+    body = visit(kernel.body, facts)
+    for param in kernel.params:
+        if param.mode == "out" and isinstance(param.symbol, Buffer):
+            body = _place(body, param.symbol, {}, facts, spread=True, kept=True)
+    return replace(kernel, body=body)
+
+
+def _place(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts, spread: bool, kept: bool) -> Body:
+    """Zeroes the slice of `buffer` at the `fixed` indices, which is all that the body touches of it."""
+    first = next((n for n, stmt in enumerate(body) if buffer in uses((stmt,)) or breaks((stmt,))), len(body))
+    match body[first : first + 1]:
+        case () if not kept:
+            return body
+        case (Store(target, value),) if len(fixed) == len(buffer.shape) and target.buffer is buffer:
+            if buffer not in value.free:
+                return body
+        case (For() as loop,) if loop.start == ZERO and not breaks(loop.body):
+            found = accesses_to(buffer, (loop,))
+            for axis, extent in enumerate(buffer.shape):
+                if linear(extent) == linear(loop.stop) and all(a.load.indices[axis] is loop.var for a in found):
+                    later = kept or buffer in uses(body[first + 1 :])
+                    inner = _place(loop.body, buffer, fixed | {axis: loop.var}, facts.inside(loop), False, later)
+                    return (*body[:first], replace(loop, body=inner), *body[first + 1 :])
+            if not kept and buffer not in uses(body[first + 1 :]) and is_scratch_of(loop, buffer, facts):
+                return body
+    if len(fixed) < len(buffer.shape) and _overwritten(body[first:], buffer, fixed, facts):
+        return body
+    fresh = {axis: Var(f"{buffer.name}_{axis}") for axis in range(len(buffer.shape)) if axis not in fixed}
+    indices: tuple[Expr, ...] = tuple(var for _, var in sorted((fixed | fresh).items()))
+    fill: Body = (Store(buffer[indices], zero(buffer.dtype)),)
+    kind = "parallel" if spread != (buffer.scope == "shared") and buffer.scope != "local" else "serial"
+    for axis, var in reversed(fresh.items()):
+        fill = loop_over(var, buffer.shape[axis], fill, kind)
+    return body[:first] + fill + body[first:]
+
+
+def is_scratch_of(loop: For, buffer: Buffer, facts: Facts) -> bool:
+    """Whether each iteration writes all of a buffer before it reads any."""
+    unread = buffer not in loop.start.free | loop.stop.free
+    return unread and _place(loop.body, buffer, {}, facts.inside(loop), False, False) == loop.body
+
+
+def _overwritten(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts) -> bool:
+    """Whether the statements before the first read are certain to write the whole slice."""
+    end = next((n for n, stmt in enumerate(body) if buffer in reads((stmt,)) or breaks((stmt,))), len(body))
+    if not (stores := accesses_to(buffer, body[:end])):
+        return False
+    elements = [f"e{axis}" for axis in range(len(buffer.shape))]
+    parameters: dict[Expr, str] = {}
+
+    def image(system: System, *constraints: str):  # type: ignore[no-untyped-def]
+        import islpy
+
+        points = system.points(*constraints, first=elements)
+        return points.project_out(islpy.dim_type.set, len(elements), len(system.variables))
+
+    try:
+        whole = System(facts, parameters=parameters)
+        for step in facts.path:  # the loops around are fixed here, so they are parameters
+            tests = [step.start <= step.var, step.var < step.stop] if isinstance(step, For) else [step]
+            whole.constraints += [whole.condition(test, {}) for test in tests if isinstance(test, Expr)]
+        limits = [f"0 <= {e} < {whole.term(extent, {})}" for e, extent in zip(elements, buffer.shape, strict=True)]
+        left = image(whole, *limits, *(f"e{axis} = {whole.term(var, {})}" for axis, var in fixed.items()))
+        for store in stores:
+            system = System(facts, parameters=parameters)
+            names = system.enter(store.path)
+            equal = [f"{e} = {system.term(i, names)}" for e, i in zip(elements, store.load.indices, strict=True)]
+            if system.exact:
+                left = left.subtract(image(system, *equal))
+        return bool(left.is_empty())
+    except too_hard():
+        return False

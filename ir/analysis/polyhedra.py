@@ -1,0 +1,167 @@
+"""Sets of iterations in isl. What is not affine is left free, which can only make a set larger."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from ..build import negate
+from ..facts import Facts, Path
+from ..linear import linear
+from ..nodes import Buffer, Const, Expr, For, Op, Var
+from ..types import BOOL, I64
+from ..walk import breaks, is_static
+
+if TYPE_CHECKING:
+    import islpy
+
+COMPARISONS = {"lt": "<", "le": "<=", "eq": "=", "ne": "!="}
+MOST_OPERATIONS = 400_000  # for one question to isl
+OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "minus": "neg", "min": "min", "max": "max", "eq": "eq"}
+OPERATORS |= {"le": "le", "lt": "lt", "and_": "and", "and_then": "and", "or_": "or", "or_else": "or"}
+OPERATORS |= dict.fromkeys(("div", "fdiv_q", "pdiv_q"), "floordiv") | dict.fromkeys(("pdiv_r", "zdiv_r"), "mod")
+
+
+@dataclass
+class System:
+    """Constraints on the iterations of one or more accesses, each in a `scope` of its own."""
+
+    facts: Facts
+    changing: Collection[Buffer] | None = None  # buffers whose loads may differ between scopes; None for all
+    parameters: dict[Expr, str] = field(default_factory=dict)
+    variables: list[str] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    exact: bool = True
+
+    def fresh(self) -> str:
+        self.variables.append(f"v{len(self.variables)}")
+        return self.variables[-1]
+
+    def enter(self, path: Path, scope: Mapping[Expr, str] = {}) -> dict[Expr, str]:
+        """Adds the loops and conditions of a path, and names its variables."""
+        names = dict(scope)
+        for step in path:
+            if isinstance(step, For):
+                start, stop = self.term(step.start, names), self.term(step.stop, names)
+                names[step.var] = self.fresh()
+                self.constraints.append(f"{start} <= {names[step.var]} < {stop}")
+                self.exact &= not breaks(step.body)
+            elif isinstance(step, Expr):
+                self.constraints.append(self.condition(step, names))
+            else:
+                self.exact = False
+        return names
+
+    def condition(self, expr: Expr, names: Mapping[Expr, str]) -> str:
+        match expr:
+            case Const(value):
+                return "0 = 0" if value else "0 = 1"
+            case Op("and" | "or" as op, (a, b)):
+                return f"({self.condition(a, names)} {op} {self.condition(b, names)})"
+            case Op("not", (Op("and", (a, b)),)):
+                return self.condition(Op("or", (negate(a), negate(b)), BOOL), names)
+            case Op("not", (inner,)) if (flipped := negate(inner)) != expr:
+                return self.condition(flipped, names)
+            case Op(op, (a, b)) if op in COMPARISONS and a.dtype == I64 and is_static(expr):
+                if not (self._wraps(a) or self._wraps(b)):
+                    return f"{self.term(a, names)} {COMPARISONS[op]} {self.term(b, names)}"
+            case _ if is_static(expr) and expr.free.isdisjoint(names):
+                return f"{self.term(Op('cast', (expr,), I64), names)} >= 1"
+        self.exact = False
+        return "0 = 0"
+
+    def _wraps(self, expr: Expr) -> bool:
+        return self.facts.may_wrap(expr) and any(abs(c) > 2**24 for c in linear(expr).terms.values())
+
+    def term(self, expr: Expr, names: Mapping[Expr, str]) -> str:
+        form = linear(expr)
+        if self._wraps(expr):
+            return self._unknown(expr, names)
+        return "(" + " + ".join([*(f"{c}*{self._atom(a, names)}" for a, c in form.terms.items()), str(form.const)]) + ")"
+
+    def _atom(self, atom: Expr, names: Mapping[Expr, str]) -> str:
+        match atom:
+            case _ if atom in names:
+                return names[atom]
+            case Op("floordiv", (a, Const(int(d)))) if d > 0:
+                return f"floor({self.term(a, names)}/{d})"
+            case Op("mod", (a, Const(int(d)))) if d > 0:
+                return f"({self.term(a, names)} mod {d})"
+            case Op("min" | "max" as op, args):
+                name, (a, b) = self.fresh(), (self.term(arg, names) for arg in args)
+                sign = "<=" if op == "min" else ">="
+                self.constraints.append(f"(({name} = {a} and {a} {sign} {b}) or ({name} = {b} and {b} {sign} {a}))")
+                return name
+        return self._unknown(atom, names)
+
+    def _unknown(self, atom: Expr, names: Mapping[Expr, str]) -> str:
+        loaded = [symbol for symbol in atom.free if isinstance(symbol, Buffer)]
+        steady = not loaded or (self.changing is not None and not any(b in self.changing for b in loaded))
+        if steady and atom.free.isdisjoint(names):
+            if atom in self.parameters:
+                return self.parameters[atom]
+            name = self.parameters[atom] = f"p{len(self.parameters)}"
+            self.exact &= not loaded
+        else:
+            name, self.exact = self.fresh(), False
+        low, high = self.facts.interval(atom)
+        self.constraints += [f"{name} >= {int(low)}"] if low > -(2**31) else []
+        self.constraints += [f"{name} <= {int(high)}"] if high < 2**31 - 1 else []
+        if isinstance(atom, Op) and atom.op == "mod" and self.facts.nonnegative(linear(atom.args[1]) - 1):
+            self.constraints.append(f"0 <= {name} < {self.term(atom.args[1], names)}")
+        return name
+
+    def points(self, *extra: str, first: Iterable[str] = ()) -> "islpy.Set":
+        """The set of all the variables, after any that `extra` introduces as `first`."""
+        import islpy
+
+        islpy.DEFAULT_CONTEXT.set_max_operations(MOST_OPERATIONS)
+        islpy.DEFAULT_CONTEXT.reset_operations()
+        formula = " and ".join([*self.constraints, *extra]) or "0 = 0"
+        return islpy.Set(f"[{', '.join(self.parameters.values())}] -> {{ [{', '.join([*first, *self.variables])}] : {formula} }}")
+
+    def example(self, points: "islpy.Set") -> dict[str, int]:
+        """Small values of the variables and parameters for which all the constraints hold."""
+        import islpy
+
+        names = [*self.parameters.values(), *self.variables]
+        points = points.move_dims(islpy.dim_type.set, 0, islpy.dim_type.param, 0, len(self.parameters))
+        natural = points.intersect(islpy.Set.nat_universe(points.get_space()))
+        point = (points if natural.is_empty() else natural.lexmin()).sample_point()
+        return {name: point.get_coordinate_val(islpy.dim_type.set, n).to_python() for n, name in enumerate(names)}
+
+    def expression(self, chosen: "islpy.Set") -> Expr:
+        """The condition on the parameters that a set of parameters stands for."""
+        import islpy
+
+        values = {name: atom for atom, name in self.parameters.items()}
+
+        def convert(node: "islpy.AstExpr") -> Expr:
+            if node.get_type() == islpy.ast_expr_type.id:
+                return values[node.id_get_id().get_name()]
+            if node.get_type() == islpy.ast_expr_type.int:
+                return Const(node.int_get_val().to_python())
+            name, args = node.op_get_type().name, [convert(node.op_get_arg(n)) for n in range(node.op_get_n_arg())]
+            if name in ("ge", "gt"):
+                name, args = "l" + name[1], args[::-1]
+            op = OPERATORS[name]
+            if op in ("and", "or"):
+                args = [truth(arg) for arg in args]
+            dtype = BOOL if op in ("and", "or", *COMPARISONS) else I64
+            return reduce(lambda a, b: Op(op, (a, b), dtype), args) if args[1:] else Op(op, tuple(args), dtype)
+
+        def truth(value: Expr) -> Expr:
+            return value if value.dtype == BOOL else negate(value.equals(0))
+
+        return truth(convert(islpy.AstBuild.from_context(islpy.Set.universe(chosen.get_space())).expr_from_set(chosen)))
+
+
+def too_hard() -> type[Exception]:
+    """What isl raises when a question takes more than `MOST_OPERATIONS`."""
+    import islpy
+
+    return islpy.Error
+
+
+def sizes_in(system: System, values: Mapping[str, int]) -> dict[Var, int]:
+    return {atom: values[name] for atom, name in system.parameters.items() if isinstance(atom, Var)}

@@ -1,0 +1,57 @@
+"""Seeing through variables, so that they hide no affine index and carry no false dependence."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+
+from ..facts import Facts, size_of
+from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Op, Store
+from ..walk import is_static, map_bodies, map_own, replace_loads, statements, subexpressions, uses
+from .accesses import map_inside
+from .fills import is_scratch_of
+
+LARGEST_FORWARDED = 40  # nodes
+LARGEST_MOVED = 1024  # elements
+
+
+def forward_variables(body: Body) -> Body:
+    """Replaces a variable that is assigned once by its value, if that is an index or a read hoisted by hand."""
+    stores = Counter(stmt.target.buffer for stmt in statements(body) if isinstance(stmt, Store))
+
+    def visit(stmts: Body, values: dict[Buffer, Expr], top: bool) -> Body:
+        values, here, result = dict(values), set(), []
+        for stmt in stmts:
+            if isinstance(stmt, Alloc):
+                here.add(stmt.buffer)
+            stmt = map_own(stmt, lambda expr: replace_loads(expr, values, lambda load: values[load.buffer]))
+            result.append(map_bodies(stmt, lambda inner: visit(inner, values, False)))
+            if isinstance(stmt, Store) and (buffer := stmt.target.buffer) in here and not buffer.shape:
+                small = is_static(stmt.value) and sum(1 for _ in subexpressions(stmt.value)) <= LARGEST_FORWARDED
+                if stores[buffer] == 1 and small and (top or not buffer.dtype.is_float):
+                    values[buffer] = stmt.value
+                elif stores[buffer] == 1 and _hoisted_read(stmt, stmts, stores):
+                    values[buffer] = stmt.value
+        return tuple(result)
+
+    return visit(body, {}, True)
+
+
+def _hoisted_read(store: Store, body: Body, written: Collection[Buffer]) -> bool:
+    nodes = list(subexpressions(store.value))
+    read = [node for node in nodes if isinstance(node, Load)]
+    cheap = len(read) == 1 and all(node.op in ("add", "sub", "mul", "cast") for node in nodes if isinstance(node, Op))
+    inner = any(isinstance(stmt, For) and store.target.buffer in uses(stmt.body) for stmt in body)
+    return cheap and inner and store.value.dtype.is_float and bool(read[0].indices) and read[0].buffer not in written
+
+
+def privatise_variables(body: Body, facts: Facts) -> Body:
+    """Moves a variable or small array into the one loop that uses it, if each iteration starts by writing it."""
+    result = list(body)
+    for alloc in (s for s in body if isinstance(s, Alloc) and s.buffer.scope == "auto"):
+        users = [stmt for stmt in result if alloc.buffer in uses((stmt,))]
+        if users and isinstance(loop := users[-1], For) and 0 < (size_of(alloc.buffer.shape) or 0) <= LARGEST_MOVED:
+            unused = all(isinstance(stmt, Store) and is_static(stmt.value) for stmt in users[:-1])
+            if unused and is_scratch_of(loop, alloc.buffer, facts):
+                moved, dropped = replace(loop, body=(alloc, *loop.body)), [alloc, *users[:-1]]
+                result = [moved if s is loop else s for s in result if not any(s is old for old in dropped)]
+    return tuple(map_inside(stmt, facts, privatise_variables) for stmt in result)

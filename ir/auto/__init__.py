@@ -1,0 +1,1 @@
+"""The automatic scheduler. It only writes directives, as a person could."""

@@ -1,0 +1,130 @@
+"""A CPU's vector lanes along one independent loop, a register tile across the others, and packed operands."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import ceil, inf, prod
+
+from ..nodes import Var
+from ..target import Target
+from .nest import Nest, Reference
+from .script import Script
+from .search import Point, ladder, ranked
+from .tiles import Inner, accumulated, arithmetic, border_share, unrollable
+
+SECOND_LEVEL = 600 << 10  # bytes of cache that a panel may fill
+LEAST_REUSE = 12  # tiles that read an element, for packing to pay
+TASK = 20_000  # operations, below which starting a block is felt
+LONGEST_BODY = 700  # instructions in one unrolled stretch
+
+
+def cpu_lanes(nest: Nest, target: Target, extent: int) -> int:
+    widest = max((ref.bytes for ref in nest.references if ref.buffer.dtype.is_float), default=4)
+    return min(16, target.vector_bytes // max(widest, 4), 1 << max(extent, 1).bit_length() - 1)
+
+
+class CpuTiles:
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self.nest, self.target = nest, target
+        lane = next((loop for loop in nest.axes if nest.trips(loop) >= 4), nest.axes[0])
+        self.loops = [lane, *(loop for loop in nest.axes if loop is not lane)]
+        self.axes = [loop.var for loop in self.loops]
+        self.lanes = cpu_lanes(nest, target, nest.trips(lane))
+        self.inners = [Inner.of(nest, depth) for depth in range(len(unrollable(nest)) + 1)]
+
+    def options(self) -> Iterator[Callable[[Script], None]]:
+        nest, count = self.nest, len(self.axes)
+        most = 16 if nest.regular else 1
+        ladders = [ladder(ceil(nest.trips(self.axes[0]) / self.lanes), min(most, 8), True, (3,))]
+        ladders += [ladder(nest.trips(loop), most, nest.exact(loop) is not None, (3, 6, 12)) for loop in self.loops[1:]]
+        ladders.append(list(range(1, len(self.inners) + 1)))
+        starts = [(*(*tile, *[1] * count)[:count], depth) for tile in ((1,), (4, 6)) for depth in {1, len(self.inners)}]
+        for point in ranked(ladders, starts, self.cost):
+            yield partial(self.write, dict(zip(self.axes, point, strict=False)), self.inners[point[-1] - 1])
+
+    def placement(self, ref: Reference, cells: dict[Var, int], inner: Inner) -> str | None:
+        """Where an operand is packed: once for the whole nest, for each tile, or not at all."""
+        nest, lane = self.nest, self.axes[0]
+        alone = sum(other.buffer is ref.buffer for other in nest.references) == 1
+        windowed = any(len(steps) > 1 for steps, *_ in ref.axes)
+        if ref.written or not ref.affine or not alone or windowed or not nest.regular or not ref.loops or nest.fused:
+            return None
+        gathered = ref.strides[lane] not in (0, 1)
+        if not inner.streams(ref):
+            return "local" if gathered and inner.long and inner.repeats(ref) == 1 else None
+        assert inner.long
+        reuse = prod(ceil(nest.trips(var) / cells[var]) for var in self.axes if not ref.strides[var])
+        strided = abs(ref.strides[inner.long.var]) > ref.footprint({**cells, **inner.unrolled})[1] * 2 + 8
+        ragged = ref.strides[lane] == 1 and nest.sizes.alignment(self.loops[0].stop - self.loops[0].start) % cells[lane]
+        narrow = ref.buffer.dtype.is_float and ref.bytes < 4
+        return "global" if reuse >= (2 if gathered else LEAST_REUSE) and (gathered or strided or ragged or narrow) else None
+
+    def cost(self, point: Point) -> float:
+        nest, lane = self.nest, self.axes[0]
+        vectors, inner = dict(zip(self.axes, point, strict=False)), self.inners[point[-1] - 1]
+        cells = vectors | {lane: vectors[lane] * self.lanes}
+        area, available = prod(vectors.values()), 32 if self.target.vector_bytes >= 64 else 16
+        turns = prod(nest.trips(loop) for loop in nest.hot if loop.var not in inner.unrolled)
+        border = border_share(nest, cells)
+        cut = border if any(vectors[var] > 1 for var in nest.bordered) else border / 4
+        work = arithmetic(nest, vectors) * (1 + 2 * cut)
+        loading, streamed, operands = 0.0, 0.0, []
+        for ref in nest.references:
+            packed, stride = self.placement(ref, cells, inner), ref.strides[lane]
+            elements, run = ref.footprint({**cells, **inner.unrolled})
+            count = ref.footprint({**vectors, **inner.unrolled})[0]
+            count += (ref.count * prod(n for v, n in {**vectors, **inner.unrolled}.items() if ref.strides.get(v)) - count) * cut
+            each = 1 if packed or not stride else self.lanes * 1.5 if stride != 1 else 1 if ref.alignment % self.lanes == 0 else 1.7
+            loading += inner.repeats(ref) * count * each
+            if inner.streams(ref):
+                operands.append(ref.footprint(vectors)[0])
+                panel = elements * ref.bytes * inner.repeats(ref)
+                resident = stride and panel <= SECOND_LEVEL
+                streamed += panel * (0 if nest.traffic(ref) < 24 << 10 else 1 / 36 if resident else 1 / 9)
+                loading += inner.repeats(ref) * max(elements / run - 8, 0) * (not packed)  # rows that share a cache set
+            elif packed:
+                operands += [count] * 2
+            else:
+                streamed += elements * ref.bytes * (1 + 32 / (run * ref.bytes) * (stride != 1)) / 16 + max(elements / run - 12, 0) * 4
+        registers = (nest.state * area if inner.long or nest.fused else area) + sum(sorted(operands)[:-1]) + 2
+        stretch = (work + loading) / turns
+        if area > 1 and (registers > 2 * available or stretch > LONGEST_BODY * 2):
+            return inf
+        spilled = max(registers - available, 0) * turns * 2
+        latency = 4 * prod(map(nest.trips, nest.hot)) if inner.long else 0
+        time = (max(work / 2, latency) ** 4 + (loading / 2) ** 4 + streamed**4) ** 0.25 + spilled + turns / 2 + 3
+        tiles = prod(ceil(nest.trips(var) / cells[var]) for var in self.axes)
+        return float(time * ceil(tiles / self.target.units) * (1 + stretch / LONGEST_BODY / 10))
+
+    def write(self, vectors: dict[Var, int], inner: Inner, script: Script) -> None:
+        nest, lane = self.nest, self.axes[0]
+        cells = vectors | {lane: vectors[lane] * self.lanes}
+        places = {ref.buffer: place for ref in nest.references if (place := self.placement(ref, cells, inner))}
+        order = self.axes[::-1]
+        if any(inner.streams(ref) and ref.strides[lane] and 0 in map(ref.strides.get, self.axes) for ref in nest.references):
+            order = [lane, *order[:-1]]  # the other loops pass over one panel, which stays in the cache
+        tiles = {var: ceil(nest.trips(var) / cells[var]) for var in order}
+        work = arithmetic(nest, vectors) + 4 * len(nest.references) * prod(vectors.values())
+        left = max(1, min(TASK / work, prod(tiles.values()) / (8 * self.target.units)))
+        left = 1e9 if prod(tiles.values()) * work < TASK * 4 else left
+        pieces = {}
+        for var in order[::-1]:
+            each = tiles[var] if tiles[var] <= left * 1.5 else 1 << int(left).bit_length() - 1
+            left = max(left / each, 1) if each == tiles[var] else 1
+            pieces[var] = script.split(var, s=each, v=vectors[var], i=self.lanes if var is lane else 1)
+        blocks, serial = ([pieces[var][part] for var in order if part in pieces[var]] for part in "bs")
+        tile = [pieces[var]["v"] for var in self.axes[::-1] if "v" in pieces[var]]
+        vector = [pieces[lane]["i"]] if "i" in pieces[lane] else []
+        script.reorder(blocks + serial + tile + vector)
+        script.bind_blocks(blocks)
+        for var in tile:
+            script.add("bind", var, "vthread")
+        for var in vector:
+            script.add("vectorize", var)
+        inner.unroll(script)
+        innermost = (blocks + serial)[-1]
+        for buffer in nest.fused:
+            script.add("compute_at", buffer, innermost)
+        for buffer in accumulated(nest):
+            script.stage(buffer, innermost, "local")
+        for buffer, place in places.items():
+            script.stage(buffer, blocks[0] if place == "global" else innermost, place)

@@ -1,0 +1,1 @@
+"""The directives: rewrites of the loop tree that keep its result, or are refused."""

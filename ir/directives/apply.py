@@ -1,0 +1,331 @@
+"""Applying a list of directives: their arguments, the names they use, and the order of the work."""
+
+import difflib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from ..analysis.accesses import map_loops, placed
+from ..analysis.classes import mark_independent
+from ..analysis.fills import place_fills
+from ..errors import CompileError, Span
+from ..facts import Facts
+from ..nodes import Alloc, Body, Buffer, For, Kernel, Scope, Var
+from ..schedule import Argument, Directive, Name, Tune
+from ..simplify import remove_dead, without
+from ..target import Target
+from ..walk import declared, loops, reads, rebuffer, substitute_in, transform, uses, writes
+from .alternate import alternate
+from .bind import AXES, check_axes, mark
+from .distribute import distribute
+from .fuse import fuse
+from .pipeline import pipeline
+from .producers import Producer, inline, producer_of
+from .refusal import Dependence, Refusal
+from .reorder import reorder
+from .settle import check_unrolled_size, confirm, fit_extents, interleave, spread
+from .split import split
+from .stage import Staging, stage
+from .tensorize import check_contraction
+from .ties import record_positions
+
+LARGEST_FACTOR = 1 << 24
+DEEPEST_PIPELINE = 8
+USAGE = {
+    "split": "a, b = split(i, 8)",
+    "tile": "io, jo, ii, ji = tile(i, j, 64, 64)",
+    "fuse": "f = fuse(i, j)",
+    "reorder": "reorder(a, b, c)",
+    "distribute": "distribute(i)",
+    "alternate": "alternate(t)",
+    "bind": "bind(i, block.x)",
+    "parallel": "parallel(i)",
+    "unroll": "unroll(i)",
+    "vectorize": "vectorize(i)",
+    "stage": "As = stage(A, ko, shared)",
+    "pipeline": "pipeline(ko, 2) or pipeline(i, [0, 1, 2])",
+    "inline": "inline(T)",
+    "compute_at": "compute_at(T, io)",
+    "tensorize": "tensorize(ii, ji, ki)",
+}
+ARRANGING = ("reorder", "distribute", "alternate")  # while only these have run, zeros are still implicit
+
+
+@dataclass
+class Scheduling:
+    """A kernel part of the way through a schedule.
+
+    Copies and pipelines depend on the threads and tiles, so they wait until the loops are final.
+    """
+
+    kernel: Kernel
+    target: Target
+    source: Body | None = None  # the body when its zeros were made explicit
+    warnings: list[str] = field(default_factory=list)
+    waiting: list[tuple[tuple[int, int], Directive, Callable[[], None]]] = field(default_factory=list)
+    heirs: dict[Var, Var] = field(default_factory=dict)  # the innermost loop that a split or fused one became
+    blame: dict[str, Span | None] = field(default_factory=dict)  # the directive behind a loop's kind or a copy
+    copies: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.facts = Facts.of(self.kernel)
+
+    @property
+    def body(self) -> Body:
+        return self.kernel.body
+
+    @body.setter
+    def body(self, body: Body) -> None:
+        self.kernel = replace(self.kernel, body=body)
+
+    def apply(self, directive: Directive) -> None:
+        if directive.name not in ARRANGING:
+            self.make_zeros_explicit()
+        with self.blaming(directive.span):
+            if directive.name not in USAGE:
+                raise Refusal(f"there is no directive {directive.name}", _suggest(directive.name, USAGE))
+            self._apply(directive, [_default(argument) for argument in directive.arguments])
+
+    def make_zeros_explicit(self) -> None:
+        if self.source is None:
+            self.kernel = place_fills(self.kernel)
+            self.source = self.body
+
+    def finish(self) -> None:
+        self.make_zeros_explicit()
+        with self.blaming():
+            body = spread(confirm(self.body, self.facts), self.facts, self.target)
+            self.body = interleave(fit_extents(body, self.facts, self.target), self.facts)
+        for _, directive, work in sorted(self.waiting, key=lambda entry: entry[0]):
+            with self.blaming(directive.span):
+                work()
+        with self.blaming():
+            self.body = remove_dead(confirm(spread(self.body, self.facts, self.target), self.facts))
+            check_axes(self.body)
+        check_unrolled_size(self.body)
+
+    @contextmanager
+    def blaming(self, span: Span | None = None) -> Iterator[None]:
+        """Reports a refusal at `span` or, without one, at the directive behind its subject."""
+        try:
+            yield
+        except Refusal as refusal:
+            match refusal.subject:
+                case For(var) as loop:
+                    span = span or self.blame.get(var.name) or loop.span
+                case Buffer(name):
+                    span = span or self.blame.get(name)
+            raise CompileError(str(refusal), span or self.kernel.span, refusal.hint) from refusal
+
+    def _apply(self, directive: Directive, arguments: list[Name | int | tuple[int, ...]]) -> None:
+        results = [Var(name) for name in directive.results]
+        names = [argument for argument in arguments if isinstance(argument, Name)]
+        numbers = [argument for argument in arguments if isinstance(argument, int)]
+        match directive.name, arguments, len(results):
+            case "split", [Name() as loop, *rest], count if rest == numbers and count == len(numbers) + 1 > 1:
+                self._split(loop, numbers, results)
+            case "tile", [Name() as a, Name() as b, int(rows), int(columns)], 4:
+                first, second = self.loops(a), self.loops(b)
+                made = self._split(first, [rows], results[::2]), self._split(second, [columns], results[1::2])
+                self._reorder([made[0][0], made[1][0], made[0][1], made[1][1]])
+            case "fuse", [_, _, *_], 1 if names == arguments:
+                self._fuse([self.loops(name) for name in names], results[0].name)
+            case "reorder", [_, _, *_], 0 if names == arguments:
+                self._reorder([self.loops(name) for name in names])
+            case "distribute", [Name() as loop], 0:
+                self._change(self.loops(loop), _distributed)
+                self.body = mark_independent(self.body, self.facts)
+            case "alternate", [Name() as loop], 0:
+                self._alternate(self.loops(loop))
+            case "bind", [Name() as loop, Name(axis, None)], 0:
+                if axis not in AXES:
+                    raise Refusal(f"there is no axis {axis}", f"the axes are {', '.join(AXES)}")
+                self._mark(loop, axis, directive)
+            case "parallel" | "unroll" | "vectorize", [Name() as loop], 0:
+                self._mark(loop, directive.name, directive)
+            case "stage", [Name(tensor), Name() as loop, Name("shared" | "local" | "global" as scope), *rest], 0 | 1 if len(names) == len(arguments) <= 4:
+                name = results[0].name if results else f"{tensor}_{scope}"
+                self._stage(directive, tensor, self.loops(loop), scope, name, self.loops(names[3]) if rest else set())
+            case "inline", [Name(tensor)], 0:
+                self._inline(tensor)
+            case "compute_at", [Name(tensor), Name() as loop], 0:
+                chosen, last = self.loops(loop), producer_of(tensor, self.source or ()).position
+                self.waiting.append(((0, -last), directive, lambda: self._compute_at(tensor, self._final(chosen))))
+            case "pipeline", [Name() as loop, int() | tuple() as stages], 0:
+                chosen = self.loops(loop)
+                self.waiting.append(((3, 0), directive, lambda: self._pipeline(self._final(chosen), stages)))
+            case "tensorize", [Name(), Name(), Name()], 0:
+                check_contraction(self.body, [self.loops(name) for name in names])
+                self.warnings.append(f"{directive} runs as plain loops: no matrix unit is used for these types")
+            case _:
+                raise Refusal(f"these arguments or results do not fit {directive.name}", f"for example: {USAGE[directive.name]}")
+
+    def loops(self, name: Name) -> set[Var]:
+        everything = list(dict.fromkeys(loop.var for loop in loops(self.body)))
+        found = [var for var in everything if var.name == name.text]
+        if not found:
+            raise Refusal(f"there is no loop {name.text} now", _suggest(name.text, dict.fromkeys(v.name for v in everything)))
+        if name.index is not None and not 0 <= name.index < len(found):
+            raise Refusal(f"there is no {name}: {len(found)} loops are named {name.text}", "they count from 0")
+        return set(found if name.index is None else [found[name.index]])
+
+    def _change(self, chosen: set[Var], change: Callable[[For, Facts], Body]) -> None:
+        self.body = map_loops(self.body, self.facts, lambda loop: loop.var in chosen, change)
+
+    def _final(self, chosen: set[Var]) -> set[Var]:
+        return self._final({self.heirs.get(var, var) for var in chosen}) if chosen & self.heirs.keys() else chosen
+
+    def _split(self, which: Name | set[Var], extents: list[int], names: Sequence[Var]) -> list[set[Var]]:
+        if not all(1 <= extent <= LARGEST_FACTOR for extent in extents):
+            raise Refusal(f"the extent of a split must be from 1 to {LARGEST_FACTOR}")
+        made = {old: [Var(var.name) for var in names] for old in (self.loops(which) if isinstance(which, Name) else which)}
+        self._change(set(made), lambda loop, facts: (split(loop, facts, made[loop.var], extents),))
+        self.heirs |= {old: new[-1] for old, new in made.items()}
+        return [set(level) for level in zip(*made.values(), strict=True)]
+
+    def _fuse(self, groups: list[set[Var]], name: str) -> None:
+        outer = groups[0]
+        for inner in groups[1:]:
+            pairs = {(loop.var, other.var) for loop in loops(self.body) if loop.var in outer for other in loops(loop.body) if other.var in inner}
+            if not pairs:
+                raise Refusal("each loop must be inside the one before it", "reorder them first")
+            made = {old: Var(name) for old, _ in pairs}
+            self._change(set(made), lambda loop, facts, inner=inner, made=made: fuse(loop, facts, inner, made[loop.var]))  # type: ignore[misc]
+            self.heirs |= {old: made[pair[0]] for pair in pairs for old in pair}
+            outer = set(made.values())
+        self.body = confirm(self.body, self.facts)
+
+    def _reorder(self, order: list[set[Var]]) -> None:
+        if sum(map(len, order)) != len(set().union(*order)):
+            raise Refusal("a loop is named twice")
+        self.body = confirm(reorder(self.body, self.facts, order), self.facts)
+
+    def _mark(self, name: Name, kind: str, directive: Directive) -> None:
+        def change(loop: For, facts: Facts) -> Body:
+            if loop.kind not in ("serial", "parallel", kind):
+                raise Refusal(f"{loop.var.name} is already {loop.kind}", "split it to give its parts different kinds")
+            return (mark(loop, facts, kind),)
+
+        chosen = self.loops(name)
+        self._change(chosen, change)
+        self.blame[name.text] = directive.span
+        check_axes(self.body)
+
+    def _temporary(self, loop: Var) -> set[Buffer]:
+        """The scratch that is declared outside a loop and used nowhere else."""
+        rest = transform(self.body, lambda stmt: () if isinstance(stmt, For) and stmt.var is loop else (stmt,))
+        alone = sum(other.var is loop for other in loops(self.body)) == 1
+        return declared(rest) - uses(rest) if alone else set()
+
+    def _alternate(self, chosen: set[Var]) -> None:
+        filled = set()
+
+        def change(loop: For, facts: Facts) -> Body:
+            if self.source is not None or loop.kind != "serial":
+                raise Refusal("alternate must come before the directives that split or bind loops")
+            body, buffer = alternate(loop, facts, self._temporary(loop.var))
+            filled.add(buffer)
+            return body
+
+        self._change(chosen, change)
+        self.body = transform(self.body, lambda s: (replace(s, zeroed=False) if isinstance(s, Alloc) and s.buffer in filled else s,))
+
+    def _stage(self, directive: Directive, tensor: str, at: set[Var], scope: Scope, name: str, along: set[Var]) -> None:
+        def work() -> None:
+            how = Staging(tensor, self._final(at), scope, name, self.target, self._final(along))
+            self.body = stage(self.body, self.facts, how)
+
+        known = dict.fromkeys([*sorted(s.name for s in uses(self.body) if isinstance(s, Buffer)), *self.copies])
+        if tensor not in known:
+            raise Refusal(f"the kernel uses no tensor {tensor}", _suggest(tensor, known))
+        earlier = any(other.arguments[0] == directive.arguments[0] for _, other, _ in self.waiting)
+        first = scope == "local" and tensor not in self.copies and not earlier  # before shared copies move the threads
+        self.waiting.append(((1 if first else 2, 0), directive, work))
+        self.copies.add(name)
+        self.blame[name] = directive.span
+
+    def _take_producer(self, tensor: str) -> Producer:
+        """Removes the loops that compute a tensor, and gives their recipe."""
+        producer = producer_of(tensor, self.source or ())
+        if producer.buffer not in declared(self.body) or not uses(producer.body) - declared(producer.body) <= uses(self.body):
+            raise Refusal(f"cannot fuse {tensor}: it is fused already, or a loop around its producer was changed")
+        self.body = remove_dead(without(self.body, {producer.buffer}))
+        return producer
+
+    def _inline(self, tensor: str) -> None:
+        producer = self._take_producer(tensor)
+        self.source = inline(remove_dead(without(self.source or (), {producer.buffer})), self.facts, producer)
+        self.body = inline(self.body, self.facts, producer)
+
+    def _compute_at(self, tensor: str, at: set[Var]) -> None:
+        producer = self._take_producer(tensor)
+        for loop in (loop for loop in loops(self.body) if loop.var in at):
+            if not reads(producer.body).isdisjoint(writes(loop.body) | {inner.var for inner in loops(loop.body)}):
+                raise Refusal(f"what {tensor} is computed from changes inside {loop.var.name}")
+        how = Staging(tensor, at, producer.buffer.scope, tensor, self.target, recipe=producer.into)
+        self.body = interleave(stage(self.body, self.facts, how), self.facts)
+        if producer.buffer in uses(self.body):
+            raise Refusal(f"{tensor} is also read outside that loop")
+
+    def _pipeline(self, chosen: set[Var], stages: int | tuple[int, ...]) -> None:
+        if not all(0 <= stage < DEEPEST_PIPELINE for stage in ([stages - 1] if isinstance(stages, int) else stages)):
+            raise Refusal(f"a pipeline has from 1 to {DEEPEST_PIPELINE} stages, numbered from 0")
+        rotated: dict[Buffer, Buffer] = {}
+
+        def copying(loop: For) -> list[bool]:
+            staged = {s.buffer for s in loop.body if isinstance(s, Alloc) and s.buffer.name in self.copies}
+            work = [stmt for stmt in loop.body if not isinstance(stmt, Alloc)]
+            flags = [writes([s]) <= staged and writes([s]).isdisjoint(writes(work[:n] + work[n + 1 :])) for n, s in enumerate(work)]
+            return flags
+
+        def change(loop: For, facts: Facts) -> Body:
+            if isinstance(stages, int) and not any(copying(loop)):
+                return (loop,)
+            levels = [0 if copy else stages - 1 for copy in copying(loop)] if isinstance(stages, int) else stages
+            body, buffers = pipeline(loop, facts, levels, self._temporary(loop.var))
+            rotated.update(buffers)
+            return body
+
+        if isinstance(stages, int) and not any(any(copying(loop)) for loop in loops(self.body) if loop.var in chosen):
+            raise Refusal("nothing is staged for reading in that loop", "stage a tensor there, or give a stage for each statement")
+        self._change(chosen, change)
+        self.body = rebuffer(self.body, rotated)
+
+
+def apply(kernel: Kernel, directives: Iterable[Directive], target: Target) -> Scheduling:
+    def attempt(start: Kernel) -> Scheduling:
+        scheduling = Scheduling(start, target)
+        for directive in directives:
+            scheduling.apply(directive)
+        scheduling.finish()
+        return scheduling
+
+    try:
+        return attempt(kernel)
+    except CompileError as error:  # an arg-min can run in any order once it records positions, which costs time
+        if not isinstance(error.__cause__, Dependence):
+            raise
+        if (body := record_positions(kernel.body, Facts.of(kernel))) == kernel.body:
+            raise
+        return attempt(replace(kernel, body=body))
+
+
+def _distributed(loop: For, facts: Facts) -> Body:
+    """A loop for each inner loop and each run of other statements, each with a variable of its own."""
+    inner = {id(stmt) for stmt, path in placed(loop.body) if not any(isinstance(step, For) for step in path)}
+    result, pieces = distribute(loop, facts, lambda other: id(other) in inner)
+    for piece in pieces:
+        var = Var(loop.var.name)
+        result += (replace(piece.loop, var=var, body=substitute_in(piece.loop.body, {loop.var: var}), shown=None),)
+    return result
+
+
+def _default(argument: Argument) -> Name | int | tuple[int, ...]:
+    if isinstance(argument, tuple):
+        return tuple(item.choices[0] if isinstance(item, Tune) else item for item in argument)
+    return argument.choices[0] if isinstance(argument, Tune) else argument
+
+
+def _suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, names := list(known), n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from: {', '.join(names)}"

@@ -1,0 +1,83 @@
+"""`bind`, `parallel`, `unroll` and `vectorize`: how a loop's iterations are run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..analysis.accesses import map_loops, placed
+from ..analysis.classes import classify
+from ..analysis.dependence import conflicts
+from ..facts import Facts, extent_of
+from ..nodes import Body, Buffer, For
+from ..simplify import from_zero
+from ..walk import loops, writes
+from .refusal import Dependence, Refusal
+
+THREAD_AXES = ("thread.x", "thread.y", "thread.z")
+AXES = ("block.x", "block.y", "block.z", *THREAD_AXES, "thread", "vthread")
+
+
+def is_block(loop: For) -> bool:
+    return loop.kind.startswith("block")
+
+
+def is_thread(loop: For) -> bool:
+    return loop.kind.startswith("thread")
+
+
+def is_concurrent(loop: For) -> bool:
+    return loop.kind not in ("serial", "unroll")
+
+
+def mark(loop: For, facts: Facts, kind: str) -> For:
+    """Gives a loop its kind, if its iterations allow that."""
+    if kind in ("serial", "unroll"):
+        return replace(loop, kind=kind)
+    found = classify(loop, facts)
+    action = {"parallel": "parallelise", "vectorize": "vectorize"}.get(kind, "bind")
+    refusal = f"cannot {action} {loop.var.name}"
+    if found.breaks:
+        raise Refusal(f"{refusal}: it has a `break`")
+    if found.ordered:
+        certain = next((conflict for conflict in conflicts(loop, facts) if conflict.certain), None)
+        if kind != "parallel" or certain:
+            raise Dependence(refusal, found.ordered if found.ordered.certain else certain or found.ordered)
+        loop = replace(loop, independent=True, promised=True)
+    elif found.ties:
+        raise Dependence(refusal, found.ties)
+    return from_zero(replace(loop, kind=kind, independent=loop.independent or found.kind == "parallel"), facts)
+
+
+def recheck(body: Body, facts: Facts, buffers: set[Buffer], around: Callable[[For], bool]) -> Body:
+    """Proves the kinds of the loops `around` again, after a rewrite that may touch more of `buffers`."""
+
+    def affected(loop: For) -> bool:
+        return (loop.independent or is_concurrent(loop)) and not buffers.isdisjoint(writes(loop.body)) and around(loop)
+
+    def check(loop: For, here: Facts) -> Body:
+        if not any(conflicts(loop, here, buffers.__contains__)):
+            return (loop,)
+        return (mark(replace(loop, independent=False, promised=False), here, loop.kind),)
+
+    return map_loops(body, facts, affected, check) if buffers else body
+
+
+def check_axes(body: Body) -> None:
+    for stmt, path in placed(body):
+        if isinstance(stmt, For) and is_thread(stmt):
+            for outer in path:
+                if isinstance(outer, For) and is_thread(outer) and (outer.kind == stmt.kind or "thread" in (outer.kind, stmt.kind)):
+                    raise Refusal(
+                        f"{stmt.var.name} is inside {outer.var.name}, which already has the threads of {outer.kind}",
+                        "use another axis, or fuse the two loops",
+                    )
+
+
+def thread_axes(body: Body) -> dict[str, int]:
+    """The number of threads along each axis that the body uses. `thread` is all of them."""
+    sizes: dict[str, int] = {}
+    for loop in filter(is_thread, loops(body)):
+        sizes[loop.kind] = max(sizes.get(loop.kind, 1), extent_of(loop) or 1)
+    total = 1
+    for axis in THREAD_AXES:
+        total *= sizes.get(axis, 1)
+    return sizes | {"thread": total if total > 1 else sizes.get("thread", 1)}

@@ -1,0 +1,118 @@
+"""`distribute`: one loop becomes several in a row, and its variables become arrays."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from ..analysis.classes import commutes
+from ..analysis.dependence import conflicts
+from ..build import conjuncts, guarded, negate, variable
+from ..facts import Facts, extreme
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt
+from ..simplify import simplify
+from ..types import I64
+from ..walk import breaks, is_static, loops, redirect, uses
+from .refusal import Dependence, Refusal
+
+Item = tuple[tuple[Expr, ...], Stmt]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A copy of the loop. Where `alone` is set, its body is that one statement under `guards`."""
+
+    loop: For
+    alone: Stmt | None = None
+    guards: tuple[Expr, ...] = ()
+
+
+def distribute(loop: For, facts: Facts, apart: Callable[[For], bool]) -> tuple[Body, list[Piece]]:
+    """Gives each statement that holds an `apart` loop a copy of `loop`, and the runs between them one each."""
+
+    def wanted(stmt: Stmt) -> bool:
+        return any(map(apart, loops([stmt])))
+
+    if breaks(loop.body):
+        raise Refusal(f"cannot move {loop.var.name}: it has a `break`")
+    items = list(_open(loop.body, (), wanted))
+    groups: list[list[Item]] = []
+    for item in (item for item in items if not isinstance(item[1], Alloc)):
+        if groups and not wanted(item[1]) and not wanted(groups[-1][0][1]):
+            groups[-1].append(item)
+        else:
+            groups.append([item])
+    used = [uses(_close(group)) for group in groups]
+    arrays: dict[Buffer, Buffer] = {}
+    hoisted: list[Stmt] = []
+    inner: list[list[Stmt]] = [[] for _ in groups]
+    for alloc in (stmt for _, stmt in items if isinstance(stmt, Alloc)):
+        users = [n for n, symbols in enumerate(used) if alloc.buffer in symbols]
+        if len(users) == 1 and not wanted(groups[users[0]][0][1]):
+            inner[users[0]].append(alloc)
+        elif users:
+            shape = _with_axis(loop, alloc.buffer.shape, largest_extent(loop, facts))
+            arrays[alloc.buffer] = replace(alloc.buffer, shape=shape)
+            hoisted.append(replace(alloc, buffer=arrays[alloc.buffer]))
+    position = loop.var if loop.start == ZERO else loop.var - loop.start
+
+    def widen(load: Load) -> Load:
+        return replace(load, buffer=arrays[load.buffer], indices=_with_axis(loop, load.indices, position))
+
+    pieces = []
+    for group, allocs in zip(groups, inner, strict=True):
+        body = redirect(_close(group), arrays, widen)
+        copy = replace(loop, body=(*allocs, *body))
+        if not wanted(group[0][1]):
+            pieces.append(Piece(copy))
+        elif group[0][0] and isinstance(body[0], If):
+            pieces.append(Piece(copy, body[0].body[0], tuple(conjuncts(body[0].condition))))
+        else:
+            pieces.append(Piece(copy, body[0]))
+    if not loop.independent and len(pieces) > 1:
+        _check(loop, facts, pieces)
+    return tuple(hoisted), pieces
+
+
+def _with_axis(loop: For, others: tuple[Expr, ...], new: Expr) -> tuple[Expr, ...]:
+    return (*others, new) if loop.kind == "vectorize" else (new, *others)
+
+
+def largest_extent(loop: For, facts: Facts) -> Expr:
+    """A bound on the number of iterations that depends on sizes alone."""
+    around = [step for step in facts.path if isinstance(step, For)]
+    most = extreme(simplify(loop.stop - loop.start, facts), around, True, facts)
+    if most is None or not is_static(most):
+        raise Refusal(f"the extent of {loop.var.name} depends on data, so its variables cannot become arrays")
+    return simplify(Op("max", (most, ZERO), I64), facts.outermost)
+
+
+def _open(body: Body, guards: tuple[Expr, ...], wanted: Callable[[Stmt], bool]) -> Iterator[Item]:
+    """The statements of a body and of its `if`s that hold a wanted one, each with its conditions."""
+    for stmt in body:
+        if not isinstance(stmt, If) or not wanted(stmt):
+            yield guards, stmt
+            continue
+        condition = stmt.condition
+        if not is_static(condition):
+            flag, setup = variable("taken", condition)
+            yield from ((guards, part) for part in setup)
+            condition = flag[()]
+        yield from _open(stmt.body, (*guards, *conjuncts(condition)), wanted)
+        yield from _open(stmt.orelse, (*guards, negate(condition)), wanted)
+
+
+def _close(items: list[Item]) -> Body:
+    runs: list[tuple[tuple[Expr, ...], list[Stmt]]] = []
+    for guards, stmt in items:
+        if not runs or runs[-1][0] != guards:
+            runs.append((guards, []))
+        runs[-1][1].append(stmt)
+    return tuple(stmt for guards, run in runs for stmt in guarded(guards, tuple(run)))
+
+
+def _check(loop: For, facts: Facts, pieces: list[Piece]) -> None:
+    joined = replace(loop, body=tuple(stmt for piece in pieces for stmt in piece.loop.body))
+    owner = [n for n, piece in enumerate(pieces) for _ in piece.loop.body]
+    for conflict in conflicts(
+        joined, facts, lambda buffer: not commutes(joined.body, buffer), lambda a, b: owner[a.position] > owner[b.position]
+    ):
+        raise Dependence(f"cannot run the statements of {loop.var.name} as separate loops", conflict)

@@ -1,0 +1,92 @@
+"""`pipeline`: running a loop's later statements some iterations behind its earlier ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..analysis.accesses import accesses_to, nest
+from ..analysis.dependence import conflicts
+from ..build import guarded
+from ..facts import Facts, size_of
+from ..nodes import ZERO, Alloc, Body, Buffer, Const, For, Load, Op, Stmt, Store
+from ..simplify import from_zero, simplify_body
+from ..types import I64
+from ..walk import breaks, is_static, reads, redirect, substitute_in, uses, writes
+from .refusal import Dependence, Refusal
+
+
+def pipeline(loop: For, facts: Facts, stages: Sequence[int], temporary: set[Buffer]) -> tuple[Body, dict[Buffer, Buffer]]:
+    """Gives a prologue, a steady loop and an epilogue, and the `temporary` buffers that now rotate.
+
+    `temporary` buffers are declared outside the loop but used only in it.
+    """
+    name = loop.var.name
+    if loop.kind not in ("serial", "unroll") or breaks(loop.body):
+        raise Refusal(f"cannot pipeline {name}: it must run in order, without a `break`")
+    loop = from_zero(loop, facts)
+    allocs = [stmt for stmt in loop.body if isinstance(stmt, Alloc)]
+    work = tuple(stmt for stmt in loop.body if not isinstance(stmt, Alloc))
+    if len(stages) != len(work):
+        raise Refusal(f"{name} has {len(work)} statements, but {len(stages)} stages are given")
+    stages = [stage - min(stages) for stage in stages]
+    lag = max(stages)
+    own = {alloc.buffer for alloc in allocs}
+    rotating: dict[Buffer, Buffer] = {}
+    for buffer in writes(work):
+        levels = [stage for stage, stmt in zip(stages, work, strict=True) if buffer in uses((stmt,))]
+        if max(levels) > min(levels) and (buffer in own or (buffer in temporary and _renewed(buffer, work))):
+            rotating[buffer] = replace(buffer, shape=(Const(max(levels) - min(levels) + 1), *buffer.shape))
+    for n, late in enumerate(work):
+        for stage, early in zip(stages[n + 1 :], work[n + 1 :], strict=True):
+            if stage < stages[n] and (both := writes([late]) & uses((early,)) | writes([early]) & reads([late])):
+                raise Refusal(f"cannot pipeline {name}: two statements that share {min(b.name for b in both)} would change places")
+    for conflict in () if loop.independent else conflicts(
+        replace(loop, body=work), facts, lambda b: b not in rotating and b not in own, lambda a, b: stages[a.position] > stages[b.position]
+    ):
+        raise Dependence(f"cannot pipeline {name}", conflict)
+
+    def rotate(load: Load) -> Load:
+        buffer = rotating[load.buffer]
+        return replace(load, buffer=buffer, indices=(loop.var % buffer.shape[0], *load.indices))
+
+    now: list[Stmt] = []
+    last: list[Stmt] = []
+    for stage, stmt in zip(stages, redirect(work, rotating, rotate), strict=True):
+        due = [loop.var >= stage, loop.var - stage < loop.stop]
+        for part, queue in zip(_prefetched((stmt,), rotating), (now, last), strict=True):
+            declarations = tuple(s for s in part if isinstance(s, Alloc))
+            part = substitute_in(part[len(declarations) :], {loop.var: loop.var - stage})
+            queue += declarations + guarded(due, part)
+    body, end = (*now, *last), Op("max", (loop.stop, Const(lag)), I64)
+    phases = (
+        For(loop.var, ZERO, Const(lag), body, "unroll", loop.span),
+        For(loop.var, Const(lag), loop.stop, body, loop.kind, loop.span),
+        For(loop.var, ZERO, Const(lag), substitute_in(body, {loop.var: end + loop.var}), "unroll", loop.span),
+    )
+    hoisted = tuple(replace(alloc, buffer=rotating.get(alloc.buffer, alloc.buffer)) for alloc in allocs)
+    return hoisted + simplify_body(phases, facts, unwrap=False), {b: r for b, r in rotating.items() if b not in own}
+
+
+def _renewed(buffer: Buffer, work: Body) -> bool:
+    """Whether each iteration writes the one element that it uses before it reads it."""
+    first, *others = accesses_to(buffer, work)
+    return first.write and not first.path and all(
+        access.load == first.load and all(map(is_static, access.load.indices)) for access in others
+    )
+
+
+def _prefetched(body: Body, rotating: dict[Buffer, Buffer]) -> tuple[Body, Body]:
+    """Cuts a copy into shared memory in two, so that its loads are in flight while other statements run."""
+    (buffer, *more) = writes(body) or (None,)
+    if buffer is None or more or buffer.scope != "shared" or buffer not in rotating.values():
+        return body, ()
+    (store, *others) = accesses_to(buffer, body)
+    shape = tuple(loop.stop for loop in store.loops)
+    plain = all(is_static(guard) for guard in store.guards) and all(map(is_static, store.load.indices))
+    regular = plain and len(store.loops) + len(store.guards) >= len(store.path) and not reads(body) & set(rotating.values())
+    if others or not regular or not any(loop.kind == "thread" for loop in store.loops) or not size_of(shape):
+        return body, ()
+    if any(loop.start != ZERO or breaks(loop.body) for loop in store.loops):
+        return body, ()
+    held = Buffer(f"{buffer.name}_next", buffer.dtype, shape, "local")[tuple(loop.var for loop in store.loops)]
+    fetch = redirect(body, {buffer}, lambda _: held)
+    return (Alloc(held.buffer), *fetch), nest(store.path, (Store(store.load, held),))

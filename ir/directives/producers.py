@@ -1,0 +1,95 @@
+"""`inline` and `compute_at`: computing a scratch tensor where it is read."""
+
+from dataclasses import dataclass, replace
+
+from ..analysis.accesses import accesses, accesses_to, map_inside, placed
+from ..build import guarded, within
+from ..facts import Facts
+from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Stmt, Store, Var
+from ..simplify import simplify
+from ..walk import (
+    bodies,
+    breaks,
+    declared,
+    loops,
+    map_own,
+    reads,
+    rebuffer,
+    redirect,
+    replace_loads,
+    substitute,
+    substitute_in,
+    transform,
+    uses,
+    writes,
+)
+from .refusal import Refusal
+
+
+@dataclass(frozen=True)
+class Producer:
+    """How to compute one element of a tensor."""
+
+    buffer: Buffer
+    variables: tuple[Var, ...]  # one for each axis
+    body: Body
+    position: int  # among the kernel's statements
+
+    def into(self, cell: Load, indices: tuple[Expr, ...]) -> Body:
+        fresh = {loop.var: Var(loop.var.name) for loop in loops(self.body)}
+        body = substitute_in(self.body, dict(zip(self.variables, indices, strict=True)) | fresh)
+        body = transform(body, lambda s: (replace(s, var=fresh[s.var], shown=None) if isinstance(s, For) else s,))
+        body = rebuffer(body, {buffer: replace(buffer) for buffer in declared(body)})
+        return redirect(body, {self.buffer}, lambda _: cell)
+
+
+def producer_of(name: str, body: Body) -> Producer:
+    """Finds the one nest that computes all of a scratch tensor, from inputs that outlast its readers."""
+    found = [s.buffer for s, _ in placed(body) if isinstance(s, Alloc) and s.buffer.name == name and s.buffer.shape]
+    if len(found) != 1:
+        raise Refusal(f"{name} is not the name of one scratch tensor")
+    (buffer,), around = found, body
+    while len(users := [n for n, stmt in enumerate(around) if buffer in uses((stmt,))]) == 1:
+        parts = [part for part in bodies(around[users[0]]) if buffer in uses(part)]
+        if len(parts) != 1:
+            break
+        (around,) = parts
+    if not users or buffer not in writes(around[users[0] : users[0] + 1]) or buffer in writes(around[users[0] + 1 :]):
+        raise Refusal(f"{name} is not computed whole by one loop nest")
+    nest: Body = (around[users[0]],)
+    own = accesses_to(buffer, nest)
+    variables = tuple(index for index in own[0].load.indices if isinstance(index, Var))
+    peeled = set()
+    while len(nest) == 1 and isinstance(loop := nest[0], For) and loop.var in variables and not breaks(loop.body):
+        peeled.add(loop.var)
+        nest = loop.body
+    elementwise = len(peeled) == len(buffer.shape) and all(access.load == own[0].load for access in own)
+    if not elementwise or not own[0].write or own[0].path[len(peeled) :] or writes(nest) - declared(nest) != {buffer}:
+        raise Refusal(f"the loops that compute {name} do not make one element of it, and nothing else, at a time")
+    if changed := (reads(nest) - {buffer}) & writes(around[users[0] + 1 : users[-1] + 1]):
+        raise Refusal(f"{min(s.name for s in changed)}, which {name} is computed from, changes before {name} is last read")
+    if any(access.load.checked for access in accesses(nest) + accesses_to(buffer, around)):
+        raise Refusal(f"an index of {name}, or of what it is computed from, is only checked on the device")
+    position = next(n for n, (stmt, _) in enumerate(placed(body)) if stmt is around[users[0]])
+    return Producer(buffer, variables, nest, position)
+
+
+def inline(body: Body, facts: Facts, producer: Producer) -> Body:
+    buffer = producer.buffer
+    result: list[Stmt] = []
+    cells: dict[Load, Expr] = {}
+
+    def compute(load: Load) -> Expr:
+        if len(producer.body) == 1 and isinstance(only := producer.body[0], Store):
+            return substitute(only.value, dict(zip(producer.variables, load.indices, strict=True)))
+        if load not in cells:
+            cells[load] = cell = Buffer(buffer.name, buffer.dtype)[()]
+            valid = simplify(within(load.indices, buffer.shape), facts)  # the read may be on a side not taken
+            result.extend((Alloc(cell.buffer), *guarded([valid], producer.into(cell, load.indices))))
+        return cells[load]
+
+    for stmt in body:
+        cells.clear()
+        stmt = map_own(stmt, lambda expr: replace_loads(expr, {buffer}, compute))
+        result.append(map_inside(stmt, facts, lambda inner, here: inline(inner, here, producer)))
+    return tuple(result)

@@ -1,0 +1,112 @@
+"""Giving the loops that were marked with a kind the extents and places that the kind needs."""
+
+from dataclasses import replace
+from math import prod
+
+from ..analysis.accesses import accesses, map_inside, map_loops, placed
+from ..errors import CompileError
+from ..facts import Facts, extent_of
+from ..nodes import ZERO, Body, For, Stmt, Var
+from ..target import Target
+from ..walk import breaks, is_static, loops
+from .bind import is_block, is_thread, mark, thread_axes
+from .copies import lanes_for
+from .fuse import fuse
+from .refusal import Refusal
+from .reorder import sink
+from .split import strip
+
+THREADS = {"thread.x": 32, "thread.y": 4, "thread.z": 2, "thread": 128}  # where a loop's extent does not say
+MOST_UNROLLED = 256  # iterations of one loop; a longer one is unrolled in parts
+LARGEST_UNROLLED = 1 << 16  # copies of one statement
+
+
+def spread(body: Body, facts: Facts, target: Target) -> Body:
+    """Maps each `parallel` loop to blocks if it is outermost, to threads if they are free, else to a plain loop."""
+    around = [step for step in facts.path if isinstance(step, For)]
+    result: list[Stmt] = []
+    for stmt in body:
+        if isinstance(stmt, For) and stmt.kind == "parallel":
+            stmt = _joined(stmt, facts)
+            threaded = any(map(is_thread, loops(stmt.body)))
+            if not any(is_block(loop) or is_thread(loop) for loop in around):
+                nested = threaded or any(loop.kind == "parallel" or is_block(loop) for loop in loops(stmt.body))
+                each = (extent_of(stmt) or 0) // 1024 if target.kind == "cpu" else min(256, target.max_threads)
+                inner = "serial" if target.kind == "cpu" else "thread"
+                stmt = replace(stmt, kind="block.x") if nested or each < 2 else strip(stmt, facts, each, "block.x", inner)
+            elif target.kind == "cpu" or threaded or any(map(is_thread, around)):
+                stmt = replace(stmt, kind="serial")
+            else:
+                count = thread_axes((next(filter(is_block, around)),))["thread"]
+                stmt = strip(stmt, facts, count if count > 1 else min(THREADS["thread"], target.max_threads), "serial", "thread")
+        result.append(map_inside(stmt, facts, lambda inner, here: spread(inner, here, target)))
+    return tuple(result)
+
+
+def _joined(loop: For, facts: Facts) -> For:
+    match loop.body:
+        case (For(kind="parallel", independent=True) as inner,) if loop.independent:
+            if is_static(inner.stop) and loop.var not in inner.stop.free:
+                (fused,) = fuse(loop, facts, {inner.var}, Var(f"{loop.var.name}_{inner.var.name}"))
+                assert isinstance(fused, For)
+                return _joined(fused, facts)
+    return loop
+
+
+def fit_extents(body: Body, facts: Facts, target: Target) -> Body:
+    """Splits the loops whose extents are not constants, or are more than a vector or an unrolling holds."""
+
+    def fit(loop: For, here: Facts) -> Body:
+        extent = extent_of(loop)
+        if loop.kind == "vectorize":
+            most = lanes_for(target, min((access.buffer.dtype.bytes for access in accesses(loop.body)), default=4))
+            if extent is not None and (extent < 2 or (extent <= 16 and extent.bit_count() == 1)):
+                return (loop,)
+            width = min(most, 1 << (extent or most).bit_length() - 1)
+            return (strip(loop, here, width, "unroll" if extent and extent <= 8 * width else "serial", loop.kind),)
+        if extent is not None and (is_thread(loop) or extent <= MOST_UNROLLED):
+            return (loop,)
+        if breaks(loop.body):
+            return (replace(loop, kind="serial"),)
+        return (strip(loop, here, THREADS.get(loop.kind, 4), "serial", loop.kind),)
+
+    return map_loops(body, facts, lambda loop: loop.kind in ("vectorize", "unroll", "vthread") or is_thread(loop), fit)
+
+
+def interleave(body: Body, facts: Facts) -> Body:
+    """Moves vector and vthread loops in to the statements, which turns their variables into register tiles."""
+
+    def jam(loop: For, here: Facts) -> Body:
+        try:
+            return sink(loop, here, lambda inner: inner.kind not in ("vectorize", loop.kind), as_far_as_possible=True)
+        except Refusal as refusal:
+            refusal.subject = loop
+            raise
+
+    for kind in ("vectorize", "vthread"):
+        body = map_loops(body, facts, lambda loop, kind=kind: loop.kind == kind, jam)  # type: ignore[misc]
+    return body
+
+
+def confirm(body: Body, facts: Facts) -> Body:
+    """Checks the kinds of the loops that are not known to be independent."""
+
+    def check(loop: For, here: Facts) -> Body:
+        try:
+            return (mark(loop, here, loop.kind),)
+        except Refusal as refusal:
+            refusal.subject = loop
+            raise
+
+    return map_loops(body, facts, lambda loop: loop.kind not in ("serial", "unroll") and not (loop.independent and loop.start == ZERO), check)
+
+
+def check_unrolled_size(body: Body) -> None:
+    for _, path in placed(body):
+        unrolled = [step for step in path if isinstance(step, For) and step.kind in ("unroll", "vthread")]
+        if (copies := prod(extent_of(loop) or 1 for loop in unrolled)) > LARGEST_UNROLLED:
+            raise CompileError(
+                f"unrolling makes {copies} copies of a statement, and the limit is {LARGEST_UNROLLED}",
+                unrolled[-1].span,
+                "unroll fewer loops",
+            )

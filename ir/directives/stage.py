@@ -1,0 +1,182 @@
+"""`stage`: keeping a dense copy of what a body touches of a tensor."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+
+from ..analysis.accesses import Access, accesses_to, map_loops
+from ..analysis.classes import reductions_of
+from ..analysis.reductions import Update
+from ..build import all_of, cast, constant, guarded, select, within, zero
+from ..facts import Facts, extent_of
+from ..linear import linear
+from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Scope, Store, Var
+from ..simplify import holds, simplify, simplify_body
+from ..target import Target
+from ..walk import breaks, declared, is_static, loops, map_expressions, redirect, rewrite, substitute, uses
+from .bind import is_block, is_concurrent, is_thread, recheck, thread_axes
+from .copies import Copier
+from .refusal import Refusal
+from .reorder import sink_all
+from .window import Coordinate, Window, window
+
+Recipe = Callable[[Load, tuple[Expr, ...]], Body]  # computes the tensor's element at the indices into a cell
+
+
+@dataclass(frozen=True)
+class Staging:
+    tensor: str
+    at: Collection[Var]
+    scope: Scope  # `global` copies once for the whole loop; `auto` is shared just if threads are inside
+    name: str
+    target: Target
+    along: Collection[Var] = ()  # the loop whose coordinate is to be contiguous
+    recipe: Recipe | None = None
+
+
+def stage(body: Body, facts: Facts, how: Staging) -> Body:
+    def tensors(loop: For) -> list[Buffer]:
+        found = uses(loop.body) - declared(loop.body) if loop.var in how.at else ()
+        return [symbol for symbol in found if isinstance(symbol, Buffer) and symbol.name == how.tensor]
+
+    if not any(map(tensors, loops(body))):
+        raise Refusal(f"that loop uses no tensor {how.tensor} that is declared outside it")
+    if how.scope == "shared":
+        body = sink_all(body, facts, is_thread, lambda loop: bool(tensors(loop)) and not is_thread(loop))
+    loose: set[Buffer] = set()
+
+    def wraps(loop: For) -> bool:  # a thread's iteration stands for those of the whole block
+        return how.scope == "shared" and is_thread(loop) and any(map(tensors, loops((loop,))))
+
+    def change(loop: For, here: Facts) -> Body:
+        if any(isinstance(step, For) and wraps(step) for step in here.path):
+            return (loop,)
+        whole = how.scope == "global" or wraps(loop)
+        region, inside = ((loop,), here) if whole else (loop.body, here.inside(loop))
+        if breaks(region):
+            raise Refusal(f"cannot stage in {loop.var.name}: it has a `break`")
+        if how.scope == "shared" and any(map(is_block, loops(region))):
+            raise Refusal(f"a block's shared memory cannot serve {loop.var.name}, which spans several blocks")
+        for buffer in {b for inner in loops((loop,)) for b in tensors(inner)} - declared(region):
+            region, exact = _stage(region, inside, buffer, how)
+            loose.update(() if exact else (buffer,))
+        return region if whole else (replace(loop, body=region),)
+
+    body = map_loops(body, facts, lambda loop: bool(tensors(loop)) or wraps(loop), change)
+
+    return recheck(body, facts, loose, lambda loop: any(buffer.name == how.name for buffer in declared(loop.body)))
+
+
+def _stage(region: Body, facts: Facts, buffer: Buffer, how: Staging) -> tuple[Body, bool]:
+    """The region with its copies, and whether they touch only what it did."""
+    found = accesses_to(buffer, region)
+    if any(buffer in index.free for access in found for index in access.load.indices):
+        raise Refusal(f"cannot stage {buffer.name}: it is used in its own index")
+    launch = next((step for step in facts.path if isinstance(step, For) and is_concurrent(step)), None)
+    threaded = any(isinstance(step, For) and is_thread(step) for step in facts.path)
+    threads = thread_axes((launch,) if launch else region)["thread"]
+    scope = how.scope
+    if scope == "auto":
+        scope = "shared" if not threaded and any(map(is_thread, loops(region))) else "local"
+    if scope == "shared" and threaded:
+        raise Refusal("the copy would be inside a loop that is bound to threads")
+    cells = window(found, region, facts, merged=scope == "shared")
+    layout = _layout(cells, found, how, scope)
+    shape = _padded(layout, cells, found, scope)
+    converts = how.target.kind == "cpu" and buffer.dtype.is_float and not how.recipe and not any(a.write for a in found)
+    staged = Buffer(how.name, buffer.dtype.widened if converts else buffer.dtype, shape, "auto" if scope == "global" else scope)
+    moved: dict[Load, Load] = {}
+    for n, access in enumerate(found):
+        new = replace(access.load, buffer=staged, dtype=staged.dtype, indices=tuple(c.positions[n] for c in layout))
+        if moved.setdefault(access.load, new) != new:
+            raise Refusal(f"cannot stage {buffer.name}: one index of it is used in loops of different extents")
+    source = Load(buffer, tuple(cells.source), buffer.dtype, found[0].load.span)
+    turned = bool(layout) and layout[-1] is not cells.coordinates[-1]
+    by_layout = turned and scope != "shared" and (scope == "global" or how.target.kind == "cpu")
+    copier = Copier(layout if by_layout else cells.coordinates, source, facts, how.target)
+
+    def copy(make: Callable[[Load, Load, Expr], Body], condition: Expr) -> Body:
+        def cell(places: Mapping[Var, Expr]) -> Body:
+            element = replace(source, indices=tuple(substitute(index, places) for index in source.indices))
+            return make(staged[tuple(places[c.var] for c in layout)], element, substitute(condition, places))
+
+        if scope == "shared":
+            long = turned and (constant(cells.coordinates[-1].extent) or 0) >= 32  # vectors would collide in the banks
+            made = copier.together(cell, threads, 1 if long else copier.width())
+        else:
+            made = copier.alone(cell, scope == "global" and launch is None)
+        return simplify_body(made, facts, unwrap=False)
+
+    inside = within(source.indices, buffer.shape)
+    updates, read = reductions_of(region, buffer) or ([], True)
+    covered = None if how.recipe else _covering(found, cells, facts)
+    before: Body = ()
+    after: Body = ()
+    if recipe := how.recipe:
+        before = copy(lambda cell, element, valid: guarded([valid], recipe(cell, element.indices)), inside)
+    elif not read and isinstance(update := updates[0][0], Update):
+        before = copy(lambda cell, *_: (Store(cell, update.identity[0]),), inside)
+        after = copy(lambda cell, element, valid: guarded([valid], update.merge([element], [cell])), inside)
+    else:
+        if covered is None:
+            before = copy(lambda cell, element, valid: (Store(cell, select(valid, cast(element, cell.dtype), zero(cell.dtype))),), inside)
+        if any(access.write for access in found):
+            after = copy(lambda cell, element, valid: guarded([valid], (Store(element, cell),)), covered or inside)
+    region = redirect(region, {buffer}, lambda load: cast(moved[load], load.dtype))
+    if staged.dtype != buffer.dtype:  # the copy has done the widening
+        undone = {cast(cast(new, buffer.dtype), new.dtype): new for new in moved.values()}
+        region = map_expressions(region, lambda expr: rewrite(expr, lambda node: undone.get(node, node)))
+    return (Alloc(staged), *before, *region, *after), covered is not None or how.recipe is not None
+
+
+def _layout(cells: Window, found: list[Access], how: Staging, scope: Scope) -> list[Coordinate]:
+    """Shared memory keeps the tensor's order, and other copies take the order of the loops."""
+    depth = {loop.var: n for access in found for n, loop in enumerate(access.loops)}
+    lanes = how.along or {loop.var for access in found for loop in access.loops if loop.kind == "vectorize"}
+
+    threads = {loop.var for access in found for loop in access.loops if is_thread(loop)} if how.along else set()
+
+    def rank(c: Coordinate) -> tuple[bool, int]:
+        used = [symbol for position in c.positions for symbol in position.free if symbol in depth]
+        deepest = max((depth[symbol] for symbol in used if isinstance(symbol, Var)), default=0)
+        return any(symbol in lanes for symbol in used), not threads.isdisjoint(used) if scope == "shared" else deepest
+
+    return sorted(cells.coordinates, key=rank)
+
+
+def _padded(layout: list[Coordinate], cells: Window, found: list[Access], scope: Scope) -> tuple[Expr, ...]:
+    """Lengthens the rows of shared memory where threads walk down its columns."""
+    shape = tuple(c.extent for c in layout)
+    if scope != "shared" or len(layout) < 2 or (row := constant(shape[-1])) is None:
+        return shape
+    threads = {loop.var for access in found for loop in access.loops if is_thread(loop)}
+    down = any(not position.free.isdisjoint(threads) for c in layout[:-1] for position in c.positions)
+    size = found[0].buffer.dtype.bytes
+    if row * size % 32 or not (down or layout[-1] is not cells.coordinates[-1]):
+        return shape
+    runs = any(abs(c) == 1 and atom not in threads for p in layout[-1].positions for atom, c in linear(p).terms.items())
+    return (*shape[:-1], Const(row + max(1, (16 if runs else 4) // size)))
+
+
+def _covering(found: list[Access], cells: Window, facts: Facts) -> Expr | None:
+    """If the first access writes every cell that is used: the condition on the cells that it writes."""
+    first = found[0]
+    own = {loop.var: loop for loop in first.loops}
+    places: dict[Var, Expr] = {}
+    for c in cells.coordinates:
+        position = c.positions[0]
+        if not isinstance(position, Var) or position in places or not (loop := own.get(position)):
+            return None
+        nested = (n for n, access in enumerate(found) if any(other is loop for other in access.loops))
+        if loop.start != ZERO or loop.stop != c.extent or any(c.positions[n] is not position for n in nested):
+            return None
+        places[position] = c.var
+    places |= {var: loop.start for var, loop in own.items() if var not in places and extent_of(loop) == 1}
+    unconditional = all(isinstance(step, For) or (isinstance(step, Expr) and is_static(step)) for step in first.path)
+    if not (first.write and unconditional and len(places) == len(own)) or any(breaks(loop.body) for loop in first.loops):
+        return None
+    condition = substitute(all_of(first.guards), places)
+    for n, access in enumerate(found):
+        there = substitute(condition, {c.var: c.positions[n] for c in cells.coordinates})
+        if access.load.checked or not holds(there, facts.along(access.path)):
+            return None
+    return simplify(condition, facts)

@@ -1,0 +1,1 @@
+"""The passes from a scheduled kernel to a plan."""

@@ -1,0 +1,49 @@
+"""Gathering the loops that are bound to blocks into perfect nests, each of which becomes one launch."""
+
+from dataclasses import replace
+
+from ..analysis.accesses import map_loops
+from ..build import guarded
+from ..directives.bind import is_block, is_thread
+from ..directives.distribute import distribute
+from ..directives.reorder import lift, sink, sink_all
+from ..facts import Facts
+from ..nodes import Body, For, Stmt
+from ..walk import loops
+
+
+def has_blocks(*body: Stmt) -> bool:
+    return any(map(is_block, loops(body)))
+
+
+def threads_inside_blocks(body: Body, facts: Facts) -> Body:
+    return sink_all(body, facts, is_thread, is_block)
+
+
+def gather_blocks(body: Body, facts: Facts) -> Body:
+    """Afterwards the body of a block loop is one block loop, or holds none. `block.x` is innermost."""
+
+    def outermost(loop: For, here: Facts) -> Body:
+        def later(other: For) -> bool:
+            return other.kind > loop.kind if is_block(other) else has_blocks(other)
+
+        return map_loops(sink(loop, here, later), here, lambda other: other.var is loop.var, perfect)
+
+    def perfect(loop: For, here: Facts) -> Body:
+        if not has_blocks(*loop.body):
+            return (loop,)
+        result, pieces = distribute(loop, here, is_block)
+        for piece in pieces:
+            if piece.alone is None:
+                result += (piece.loop,)
+            else:
+                outside, inner, rest = lift(piece, here)
+                result += guarded(outside, (replace(piece.loop, body=(replace(inner, body=rest),)),))
+        return result
+
+    def nested(loop: For) -> bool:
+        return is_block(loop) and has_blocks(*loop.body)
+
+    while (gathered := map_loops(body, facts, nested, outermost)) != body:
+        body = gathered
+    return body

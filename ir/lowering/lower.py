@@ -1,0 +1,39 @@
+"""The passes over the whole kernel, in order."""
+
+from ..analysis.accesses import map_loops
+from ..facts import Facts
+from ..nodes import Kernel
+from ..plan import Plan
+from ..simplify import remove_dead, renew_buffers, simplify_body
+from ..target import Target
+from .blocks import gather_blocks, threads_inside_blocks
+from .collectives import across_lanes
+from .host import Host
+from .partials import privatise
+from .widths import Widths
+
+
+def lower(kernel: Kernel, target: Target) -> Plan:
+    facts, widths = Facts.of(kernel), Widths(kernel, target)
+    body = remove_dead(simplify_body(renew_buffers(kernel.body), facts))
+    body = widths.narrow_variables(body, facts)
+    body = privatise(threads_inside_blocks(body, facts), facts, target)
+    if target.kind == "cpu":
+        body = map_loops(body, facts, lambda loop: loop.kind == "vectorize" and not loop.independent, lambda loop, _: across_lanes(loop))
+    body = gather_blocks(remove_dead(renew_buffers(body)), facts)
+    host = Host(kernel, target, widths)
+    steps = host.steps(body, facts)
+    return Plan(
+        kernel.name,
+        target,
+        kernel.params,
+        kernel.sizes,
+        (*kernel.requires, *widths.requirement()),
+        tuple(host.scratch),
+        host.faults.flag if host.faults.messages else None,
+        tuple(host.faults.messages.values()),
+        tuple(host.functions),
+        steps,
+        kernel.fast_math,
+        kernel.doc,
+    )

@@ -1,0 +1,63 @@
+"""Shaping a thread's innermost loops so that the driver's compiler keeps and shares values in registers."""
+
+from dataclasses import replace
+from functools import reduce
+
+from ..analysis.accesses import accesses
+from ..facts import extent_of, size_of
+from ..nodes import Body, Expr, For, Op, Stmt, Var
+from ..walk import bodies, breaks, declared, map_bodies, map_own, transform, with_operands
+
+LARGEST_ARRAY = 256  # elements
+MOST_COPIES = 256  # of the statements in a loop
+
+
+def unroll_for_registers(body: Body) -> Body:
+    """Unrolls the short loops that index a thread's small arrays."""
+
+    def copies(stmt: Stmt) -> float:
+        times = 1 if not isinstance(stmt, For) or stmt.kind == "vectorize" else (extent_of(stmt) or float("inf"))
+        return times * sum(copies(inner) for part in bodies(stmt) for inner in part) if bodies(stmt) else 1
+
+    def visit(stmt: Stmt) -> Body:
+        if isinstance(stmt, For) and stmt.kind == "serial" and copies(stmt) <= MOST_COPIES and not breaks(stmt.body):
+            small = accesses(stmt.body, lambda b: b.scope == "local" and 1 < (size_of(b.shape) or 0) <= LARGEST_ARRAY)
+            if any(stmt.var in access.load.free for access in small):
+                return (replace(stmt, kind="unroll"),)
+        return (stmt,)
+
+    return transform(body, visit)
+
+
+def regroup_sums(body: Body, tile: tuple[Var, ...] = (), everywhere: frozenset[object] = frozenset()) -> Body:
+    """In a register tile, first adds up the terms of a float sum that the most cells have in common."""
+
+    def rank(term: tuple[bool, Expr]) -> int:
+        free = term[1].free
+        return len(tile) if not free.isdisjoint(everywhere) else max((n for n, var in enumerate(tile) if var in free), default=-1)
+
+    def expression(expr: Expr) -> Expr:
+        if not expr.dtype.is_float:
+            return expr
+        terms = _terms(expr, True)
+        if len(terms) < 3 or min(map(rank, terms)) >= len(tile) - 1 or (ordered := sorted(terms, key=rank)) == terms:
+            return with_operands(expr, tuple(map(expression, expr.operands)))
+        (positive, first), *rest = ((sign, expression(term)) for sign, term in ordered)
+        first = first if positive else Op("neg", (first,), first.dtype)
+        return reduce(lambda total, term: total + term[1] if term[0] else total - term[1], rest, first)
+
+    result = []
+    for stmt in body:
+        inner, varying = tile, everywhere
+        if isinstance(stmt, For) and stmt.kind in ("vthread", "vectorize"):
+            inner, varying = (*tile, stmt.var), everywhere | declared(stmt.body)
+        stmt = map_own(stmt, expression) if tile else stmt
+        result.append(map_bodies(stmt, lambda part, inner=inner, varying=varying: regroup_sums(part, inner, varying)))  # type: ignore[misc]
+    return tuple(result)
+
+
+def _terms(expr: Expr, positive: bool) -> list[tuple[bool, Expr]]:
+    """The terms of a sum as it is written, left to right. A bracket on the right stays one term."""
+    if isinstance(expr, Op) and expr.op in ("add", "sub"):
+        return [*_terms(expr.args[0], positive), (positive == (expr.op == "add"), expr.args[1])]
+    return [(positive, expr)]

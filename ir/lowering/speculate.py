@@ -1,0 +1,77 @@
+"""Dropping the guards of a register tile's tail, where the cells beyond it are never read.
+
+Past the end of a tile a thread then works on copies of valid data, and its inner loop has no branches.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from ..analysis.accesses import Access, accesses, map_inside, placed
+from ..build import conjuncts, guarded, within
+from ..facts import Facts
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var
+from ..simplify import holds
+from ..types import I64
+from ..walk import declared, expressions, is_static, map_expressions, rewrite, statements, substitute, writes
+
+
+def speculate(body: Body, facts: Facts) -> Body:
+    scopes = {s.buffer: {x.var for x in path if isinstance(x, For)} for s, path in placed(body) if isinstance(s, Alloc)}
+    readers: dict[Buffer, list[tuple[Access, Facts]]] = defaultdict(list)
+    for access in accesses(body, lambda buffer: buffer in scopes and bool(buffer.shape)):
+        if not access.write:
+            readers[access.buffer].append((access, facts.along(access.path)))
+    changing = {buffer for buffer in writes(body) if buffer not in scopes and buffer.scope != "shared"}
+
+    def unread(cell: Load, guard: Expr, around: list[For]) -> bool:
+        """Whether nothing reads the cells for which `guard` is false."""
+        inner = [loop.var for loop in around if loop.var in guard.free and loop.var not in scopes[cell.buffer]]
+        axes = {index: n for n, index in enumerate(cell.indices) if isinstance(index, Var)}
+        return bool(inner) and all(var in axes for var in inner) and all(
+            holds(substitute(guard, {var: access.load.indices[axes[var]] for var in inner}), there)
+            for access, there in readers[cell.buffer]
+        )
+
+    def visit(stmts: Body, here: Facts) -> Body:
+        result: list[Stmt] = []
+        for stmt in stmts:
+            result += relax(stmt, here) if isinstance(stmt, If) and not stmt.orelse else (stmt,)
+        return tuple(map_inside(stmt, here, visit) for stmt in result)
+
+    def relax(stmt: If, here: Facts) -> Body:
+        inner = list(statements(stmt.body))
+        cells = [s.target for s in inner if isinstance(s, Store) and s.target.buffer not in declared(stmt.body)]
+        simple = all(isinstance(s, Store | Alloc | If) or (isinstance(s, For) and all(map(is_static, expressions(s)))) for s in inner)
+        if not cells or not simple or any(cell.buffer not in scopes for cell in cells):
+            return (stmt,)
+        around = [step for step in here.path if isinstance(step, For)]
+        tiles = {loop.var for loop in around if loop.kind in ("unroll", "vthread", "vectorize")}
+        lanes = {loop.var for loop in around if loop.kind == "vectorize"}
+        guards, work = conjuncts(stmt.condition), stmt.body
+        for guard in conjuncts(stmt.condition):
+            if is_static(guard) and not guard.free.isdisjoint(tiles) and all(unread(c, guard, around) for c in cells):
+                rest = [other for other in guards if other != guard]
+                if (safe := _clamped(work, here.along(rest), lanes, changing)) is not None:
+                    guards, work = rest, safe
+        return guarded(guards, work)
+
+    return visit(body, facts)
+
+
+def _clamped(body: Body, facts: Facts, lanes: set[Var], changing: set[Buffer]) -> Body | None:
+    """The body with its reads kept in bounds, if that is cheap."""
+    clamps: dict[Expr, Expr] = {}
+    for access in accesses(body):
+        load, here = access.load, facts.along(access.path)
+        indices = list(load.indices)
+        if load.buffer in changing:
+            return None
+        for n, (index, extent) in enumerate(zip(load.indices, load.buffer.shape, strict=True)):
+            if not holds(within([index], [extent]), here):
+                cheap = is_static(index) and index.free.isdisjoint(lanes) and load.buffer.scope != "local"
+                if access.write or not cheap or not holds(extent > 0, here):
+                    return None
+                low = index if holds(index >= 0, here) else Op("max", (index, ZERO), I64)
+                indices[n] = Op("min", (low, extent - 1), I64)
+                clamps[load] = replace(load, indices=tuple(indices))
+    return map_expressions(body, lambda expr: rewrite(expr, lambda node: clamps.get(node, node))) if clamps else body

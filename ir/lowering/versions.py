@@ -1,0 +1,125 @@
+"""Taking guards out of inner loops: a full tile gets a version of its own that has none."""
+
+from dataclasses import replace
+
+from ..analysis.accesses import accesses, map_inside, placed
+from ..build import all_of, conjuncts, guarded
+from ..facts import Facts, extent_of, extreme
+from ..linear import linear
+from ..nodes import FALSE, TRUE, ZERO, Body, Buffer, Expr, For, If, Op, Stmt, Store
+from ..plan import Barrier
+from ..simplify import divide, renew_buffers, simplify, simplify_body
+from ..target import Target
+from ..types import I64
+from ..walk import expressions, is_static, map_expressions, rewrite, statements, subexpressions, substitute
+
+TILES = ("unroll", "vthread", "vectorize")
+
+
+def version(body: Body, facts: Facts, target: Target) -> Body:
+    def visit(stmts: Body, here: Facts, kinds: tuple[str, ...]) -> Body:
+        result: list[Stmt] = []
+        for stmt in stmts:
+            if isinstance(stmt, For) and stmt.kind in kinds and not communicates(stmt) and (sure := _sure(stmt, here)):
+                full = simplify(all_of(sure.values()), here)
+                fast = simplify_body(_replaced((stmt,), dict.fromkeys(sure, TRUE)), here)
+                slow = visit(renew_buffers((stmt,)), here, ("vectorize",) if stmt.kind != "vectorize" and target.kind == "cpu" else ())
+                if stmt.kind == "vectorize" and target.kind == "cpu" and not any(a.load.indices for a in accesses(stmt.body, _is_local)):
+                    slow = renew_buffers((replace(stmt, kind="serial"),))
+                result += fast if full == TRUE else (If(full, fast, slow),)
+            else:
+                result.append(map_inside(stmt, here, lambda inner, there: visit(inner, there, kinds)))
+        return tuple(result)
+
+    return _hoist(visit(_hoist(body, facts), facts, TILES), facts)
+
+
+def _is_local(buffer: Buffer) -> bool:
+    return buffer.scope == "local"
+
+
+def communicates(loop: For) -> bool:
+    """Whether all the threads must run the loop together."""
+    return any(
+        isinstance(stmt, Barrier) or any(getattr(node, "op", "") == "shuffle" for e in expressions(stmt) for node in subexpressions(e))
+        for stmt in statements(loop.body)
+    )
+
+
+def _tests(stmt: Stmt) -> list[Expr]:
+    selects = (node.args[0] for e in expressions(stmt) for node in subexpressions(e) if isinstance(node, Op) and node.op == "select")
+    return [part for test in (*([stmt.condition] if isinstance(stmt, If) else []), *selects) for part in conjuncts(test) if is_static(part)]
+
+
+def _replaced(body: Body, tests: dict[Expr, Expr]) -> Body:
+    return map_expressions(body, lambda expr: rewrite(expr, lambda node: tests.get(node, node))) if tests else body
+
+
+def _sure(loop: For, facts: Facts) -> dict[Expr, Expr]:
+    """The guards in a tile that vary over it, each with the condition under which it always holds."""
+    found: dict[Expr, list[Expr]] = {}
+    for stmt, path in placed((loop,)):
+        around = [step for step in path if isinstance(step, For)]
+        for test in _tests(stmt):
+            varies = any(inner.var in test.free and inner.kind in TILES for inner in around)
+            margins = facts.along(around).margins(test) if varies else []
+            least = extreme(margins[0].expr, around, False, facts) if len(margins) == 1 else None
+            usable = least is not None and is_static(least)
+            found.setdefault(test, []).append(simplify(_at_least_zero(least), facts) if least and usable else FALSE)
+    return {test: all_of(parts) for test, parts in found.items() if FALSE not in parts}
+
+
+def _at_least_zero(value: Expr) -> Expr:
+    form = linear(value)
+    below = form.where(lambda _, c: c < 0) * -1 + max(-form.const, 0)
+    return below.expr <= (form + below).expr
+
+
+def _hoist(body: Body, facts: Facts) -> Body:
+    """Moves a guard that is the whole body of a loop out of it, or into its bounds."""
+    result: list[Stmt] = []
+    for stmt in body:
+        stmt = map_inside(stmt, facts, _hoist)
+        if isinstance(stmt, For) and stmt.kind == "vectorize":
+            stmt = _same_for_all_lanes(stmt, facts)
+        match stmt:
+            case For(var, body=(If(condition, yes, no),)) if is_static(condition) and var not in condition.free:
+                both = (replace(stmt, body=yes),), renew_buffers((replace(stmt, body=no),)) if no else ()
+                result.append(If(condition, *both) if not no or stmt.kind == "vectorize" else stmt)
+            case For(var, body=(If(condition, yes, ()),)):
+                outside, inside = [], []
+                for part in conjuncts(condition):
+                    if is_static(part) and var not in part.free:
+                        outside.append(part)
+                    elif shorter := _shortened(stmt, part, facts):
+                        stmt = shorter
+                    else:
+                        inside.append(part)
+                result += guarded(outside, (replace(stmt, body=guarded(inside, yes)),))
+            case _:
+                result.append(stmt)
+    return tuple(result)
+
+
+def _shortened(loop: For, test: Expr, facts: Facts) -> For | None:
+    margins = facts.inside(loop).margins(test) if is_static(test) and loop.kind == "serial" else []
+    if len(margins) != 1 or (stride := margins[0].stride(loop.var)) is None or stride.terms or not stride.const:
+        return None
+    limit = divide(margins[0] - linear(loop.var) * stride.const, abs(stride.const), facts)[0]
+    if stride.const < 0:
+        return replace(loop, stop=simplify(Op("min", (loop.stop, (limit + 1).expr), I64), facts))
+    return replace(loop, start=simplify(Op("max", (loop.start, (limit * -1).expr), I64), facts))
+
+
+def _same_for_all_lanes(loop: For, facts: Facts) -> For:
+    """Frees of the lane the guards that cannot cut a vector in two, and turns their selects into branches."""
+    inside, lane = facts.inside(loop), loop.var
+    same: dict[Expr, Expr] = {}
+    for test in (test for stmt in statements(loop.body) for test in _tests(stmt) if lane in test.free):
+        if len(margins := inside.margins(test)) == 1 and lane not in divide(margins[0], extent_of(loop) or 1, inside)[0].expr.free:
+            same[test] = simplify(substitute(test, {lane: ZERO}), facts)
+    match _replaced(loop.body, same):
+        case (Store(target, Op("select", (condition, yes, no))),) if is_static(condition) and lane not in condition.free:
+            return replace(loop, body=(If(condition, (Store(target, yes),), (Store(target, no),)),))
+        case body:
+            return replace(loop, body=body)
