@@ -25,7 +25,7 @@ HostArray: TypeAlias = NDArray[np.generic]
 HostType: TypeAlias = np.dtype[np.generic]
 Shape = tuple[int, ...]
 
-IDLE_BYTES = 1 << 30  # a pool keeps at most this much unused memory
+IDLE_BYTES = 1 << 30  # a pool keeps this much unused memory, or an eighth of the largest tensor if that is more
 NUMPY_NAMES = {t: "bool" if t.kind == "bool" else f"{t.kind}{t.bits}" for t in DTYPES.values()}
 NUMPY_NAMES[DTYPES["bf16"]] = "bfloat16"
 HUGE_PAGE = 1 << 21
@@ -123,8 +123,9 @@ class Pool:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.shelves: dict[int, list[Handle]] = {}  # unused buffers by capacity
+        self.shelves: dict[int, list[Handle]] = {}  # unused buffers by capacity, the latest to have grown last
         self.returned: list[Array] = []  # dead, but another library's stream may still be using them
+        self.idle_bytes = max(IDLE_BYTES, device.max_bytes // 8)
         self.held = 0  # bytes, used or not
         self._layouts: weakref.WeakValueDictionary[tuple[Shape, HostType], Layout] = weakref.WeakValueDictionary()
 
@@ -151,14 +152,16 @@ class Pool:
                 self.trim(keep=0)
                 handle = self.device.allocate(capacity)
             self.held += capacity
+            self.shelves[capacity] = self.shelves.pop(capacity)
         return handle
 
-    def trim(self, keep: int = IDLE_BYTES) -> None:
-        """Gives unused memory back to the driver, the largest buffers first, until `keep` bytes of it remain."""
+    def trim(self, keep: int | None = None) -> None:
+        """Gives unused memory back to the driver, the oldest sizes first, until `keep` bytes of it remain."""
+        keep = self.idle_bytes if keep is None else keep
         if self.held <= keep:
             return
         with self.device.lock:
-            shelves = sorted(self.shelves.items(), reverse=True)
+            shelves = list(self.shelves.items())
             idle = sum(capacity * len(shelf) for capacity, shelf in shelves)
             for capacity, shelf in shelves:
                 while idle > keep:

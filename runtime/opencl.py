@@ -57,6 +57,8 @@ def find() -> list[Callable[[str], Device]]:
 
 def _describe(device: cl.Device) -> Target:
     features = frozenset(device.extensions.split())
+    if not device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        features |= {"inexact_division"}
     vendors = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
     vendor = "pocl" if device.platform.name == pocl.NAME else vendors.get(device.vendor_id, "")
     cpu = bool(device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU)
@@ -109,18 +111,13 @@ class OpenCLDevice(Device):
     def failure(self, error: cl.Error) -> DeviceError:
         return DeviceError(f"{self}: {'out of memory: ' * isinstance(error, cl.MemoryError)}{error}")
 
-    def _options(self, code: Code) -> bytes:
-        """Asking for correctly rounded division is an error on a device that has none."""
-        rounds = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        return " ".join(option for option in code.options if rounds or "correctly-rounded" not in option).encode()
-
     def compile(self, plan: Plan, code: Code) -> Binary:
         if missing := code.features - self.target.features:
             raise DeviceError(f"{self} lacks {', '.join(sorted(missing))}, which this kernel needs")
         with self.errors():
             program = _cl._Program(self.context, code.units[0])
             try:
-                program._build(self._options(code), [self.device])
+                program._build(" ".join(code.options).encode(), [self.device])
             except cl.Error:
                 log = program.get_build_info(self.device, cl.program_build_info.LOG)
                 raise DeviceError(f"{self} could not compile the kernel:\n{log}") from None
@@ -131,7 +128,7 @@ class OpenCLDevice(Device):
     def load(self, plan: Plan, code: Code, binary: Binary) -> Program:
         with self.errors():
             program = _cl._Program(self.context, [self.device], list(binary))
-            program._build(self._options(code), [self.device])
+            program._build(" ".join(code.options).encode(), [self.device])
             return OpenCLProgram(self, plan, [cl.Kernel(program, entry) for entry in code.entries])
 
     def allocate(self, nbytes: int) -> Handle:

@@ -4,12 +4,15 @@ import atexit
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from tkc.ir.errors import DeviceError
 
 NAME = "Portable Computing Language"
+PREFIX = "tkc-kernels-"
 THREAD_COUNTS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # its name before PoCL 4, and since
 
 
@@ -42,12 +45,27 @@ def starting() -> Iterator[None]:
 
 
 def _private_folder() -> str | None:
-    """PoCL's own cache grows without bound and ends the process when it is damaged, so it lasts for one run."""
-    with suppress(OSError, AttributeError):
-        if not os.statvfs(tempfile.gettempdir()).f_flag & os.ST_NOEXEC:
-            folder, owner = tempfile.mkdtemp(prefix="tkc-pocl-"), os.getpid()
-            atexit.register(_remove, folder, owner)
-            return folder
+    """PoCL's own cache grows without bound and ends the process when it is damaged, so it lasts for one run.
+
+    A process holds a lock on its folder. An unlocked one was left by a process that was killed.
+    """
+    with suppress(OSError, ImportError):
+        import fcntl
+
+        parent, now = Path(tempfile.gettempdir()), time.time()
+        if os.statvfs(parent).f_flag & getattr(os, "ST_NOEXEC", 0):
+            return None
+        for old in parent.glob(f"{PREFIX}*"):
+            with suppress(OSError):
+                status = old.lstat()
+                if status.st_uid == os.getuid() and status.st_mtime < now - 60:
+                    with open(old / "lock") as lock:
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(old)
+        folder = tempfile.mkdtemp(prefix=PREFIX)
+        atexit.register(_remove, folder, os.getpid())
+        fcntl.flock(os.open(Path(folder, "lock"), os.O_CREAT | os.O_WRONLY, 0o600), fcntl.LOCK_EX)
+        return folder
     return None
 
 

@@ -22,7 +22,7 @@ class ReferenceDevice(Device):
     host_memory = True
 
     def __init__(self, name: str) -> None:
-        super().__init__(name, "the reference interpreter", Target("opencl", "cpu", "interp", units=1), "", 1 << 40)
+        super().__init__(name, "the reference interpreter", Target("opencl", "cpu", "interp", units=1), "", 1 << 33)
         self._blocks: dict[Handle, HostArray] = {}
 
     def compile(self, plan: Plan, code: Code) -> Binary:

@@ -268,3 +268,12 @@ def test_pocl_without_a_linker_is_an_error(tmp_path):
         pytest.skip("not PoCL")
     script = "import tkc.runtime.registry as r; print(r.survey()[1]['opencl:0'])"
     assert "binutils" in python(script, PATH=str(tmp_path))[0]
+
+
+def test_a_killed_process_leaves_no_folder_for_good(tmp_path):
+    script = "import os, tkc; tkc.device('opencl')"
+    python(script + "; os._exit(0)", TMPDIR=str(tmp_path))
+    (left,) = tmp_path.glob("tkc-kernels-*")
+    os.utime(left, (0, 0))
+    python(script, TMPDIR=str(tmp_path))
+    assert not list(tmp_path.glob("tkc-kernels-*"))

@@ -77,8 +77,8 @@ def test_the_pool_reuses_memory_and_gives_back_what_is_idle(device):
 def test_idle_memory_is_bounded(device):
     if not device.host_memory:
         pytest.skip("untouched memory is free only on the host")
-    arrays = [device.empty(memory.IDLE_BYTES // 2, "u8") for _ in range(4)]
+    arrays = [device.empty(device.pool.idle_bytes // 2, "u8") for _ in range(4)]
     before = device.pool.held
     del arrays
     device.synchronize()
-    assert device.pool.held <= before - memory.IDLE_BYTES
+    assert device.pool.held <= before - device.pool.idle_bytes
