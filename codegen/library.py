@@ -26,14 +26,11 @@ _PARTS = re.compile(rf"tk_(\w+?)(?:{_TYPE})?(?:{_TYPE})?")
 
 @cache
 def _sections(file: str) -> dict[str, str]:
-    _, *parts = re.split(
-        r"^=== (.*)\n", (files(__package__) / "templates" / f"{file}.j2").read_text("utf-8"), flags=re.M
-    )
-    return {
-        name: text.rstrip() + "\n"
-        for names, text in zip(parts[::2], parts[1::2], strict=True)
-        for name in names.split()
-    }
+    text = (files(__package__) / "templates" / f"{file}.j2").read_text("utf-8")
+    _, *parts = re.split(r"\n+=== (.*)\n", text.rstrip())
+    # Jinja would swallow a blank line that follows a line statement.
+    texts = (part.replace("\n\n", '\n{{ "" }}\n') + "\n" for part in parts[1::2])
+    return {name: text for names, text in zip(parts[::2], texts, strict=True) for name in names.split()}
 
 
 _ENVIRONMENT = Environment(

@@ -29,7 +29,8 @@ _WORDS = frozenset(
 _FAMILIES = re.compile(
     r"""
     (u?(char|short|int|long|longlong)|bool|half|float|double|quad)(\d+(x\d+)?)?
-    | ([bdfhiu]|[fiu]\d+|bf16)?(vec\d|mat\d(x\d)?) | \w+_t | (M|[A-Z][A-Z0-9]+)_(\w*[A-Z]\w*|\d+_\d+)(?<!_)
+    | ([bdfhiu]|[fiu]\d+|bf16)?(vec\d|mat\d(x\d)?) | (\w*(int|float|char|e\dm)\d+|image\w+|wchar|size|event|sampler)_t
+    | (M|[A-Z][A-Z0-9]+)_(\w*[A-Z]\w*|\d+_\d+)(?<!_)
     | ([iu]|f16|[iu]64)?(sampler|image|texture|subpassInput)(\dD\w*|Cube\w*|Buffer|Shadow|MS)? (?<!image)
     | (fabs|fma|fmin|fmax|r?sqrt|exp|exp2|expm1|log|log2|log1p|a?sin|a?cos|tanh?|atan2|erf|floor|ceil|rint|pow|fmod)f
     | atomic[A-Z]\w* | \w+BitsTo\w+ | (un)?pack[A-Z]\w*\dx\d+ | (cuda|hip|Vk)[A-Z]\w* | CU[a-z]\w*

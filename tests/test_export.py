@@ -1,0 +1,126 @@
+"""C programs built against exported kernels, and the manifest."""
+
+import json
+import os
+import re
+import subprocess
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import hip_shim
+import pytest
+import toolchains
+
+import tkc
+from tkc.codegen.export import export
+from tkc.codegen.targets import target_for
+from tkc.ir import driver
+
+HERE = Path(__file__).parent / "export"
+STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
+
+
+def plans(target, kernels=None, **sizes):
+    kernels = kernels or tkc.load(HERE / "kernels.tk").kernels
+    return [driver.build(kernel.ir, target, driver.Sizes(sizes), None).plan for kernel in kernels.values()]
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).write_text(text, "utf-8")
+
+
+def compiler(*arguments):
+    done = subprocess.run([*map(str, arguments)], capture_output=True, text=True)
+    if header := re.search(r"(CL/cl|vulkan/vulkan)\.h: No such file", done.stderr):
+        toolchains.missing(f"{header[0]} (Debian: apt install ocl-icd-opencl-dev libvulkan-dev)")
+    assert done.returncode == 0, done.stderr
+
+
+def check_program(folder, host, *libraries, **environment):
+    sources = HERE / "main.c", folder / "kernels.c"
+    options = "-std=c99", *STRICT, "-fsanitize=undefined", f"-I{folder}", f"-I{HERE}", f'-DHOST="on_{host}.h"'
+    compiler("gcc", *options, *sources, *libraries, "-lm", "-o", folder / "main")
+    compiler("g++", *STRICT, f"-I{HERE}", "-fsyntax-only", "-xc++", folder / "kernels.h")
+    done = subprocess.run([folder / "main"], capture_output=True, text=True, env=os.environ | environment, timeout=300)
+    assert done.returncode == 0 and "runtime error" not in done.stderr, done.stderr
+    expected = [
+        "create: 0 ",
+        *(f"{name}: right" for name in 4 * ["matmul"] + 3 * ["center"] + 3 * ["spread"] + ["shrink", "rounds"]),
+        "outside: 2 bad index: .*module.*",
+        "gather: right",
+        "negative: 1 matmul: K is negative",
+        "assert: 1 center: .*gain > 0.*",
+        "overlap: 1 C: the buffer overlaps another, and one of them is written",
+        "null: 1 B: the buffer is null",
+    ]
+    assert re.fullmatch("\n".join(expected) + "\n", done.stdout), done.stdout
+
+
+@pytest.mark.parametrize("arch", ["cpu", "gpu"])
+def test_opencl(tmp_path, arch):
+    write(tmp_path, export(plans(target_for("opencl", arch)), "kernels", None))
+    bundled = Path(find_spec("pyopencl").origin).parent.glob(".libs/libpocl*.so")
+    environment = dict(zip(["OCL_ICD_VENDORS"], map(str, bundled)))
+    check_program(tmp_path, "opencl", "-lOpenCL", POCL_CACHE_DIR=str(tmp_path), **environment)
+
+
+@pytest.mark.devices("vulkan")
+def test_vulkan_with_no_optional_feature(tmp_path, device):
+    files = export(plans(target_for("glsl", "vulkan1.1")), "kernels", partial(toolchains.binary, "glsl"))
+    assert not any(kernel["features"] for kernel in json.loads(files["kernels.json"])["kernels"])
+    write(tmp_path, files)
+    check_program(tmp_path, "vulkan", "-lvulkan")
+
+
+def test_hip_on_the_shim(tmp_path):
+    def image(text, options):
+        return hip_shim.image(text, re.findall(r"__launch_bounds__\(\d+\) (\w+)", text))
+
+    write(tmp_path, export(plans(target_for("hip")), "kernels", image))
+    check_program(tmp_path, "hip", hip_shim.library())
+
+
+def test_cuda_holds_a_cubin_for_each_kernel():
+    files = export(plans(target_for("cuda", "sm_90")), "kernels", partial(toolchains.binary, "cuda", arch="sm_90"))
+    assert len(re.findall(r"\{\n    0x\w*464c457f,", files["kernels.c"])) == 5
+
+
+def test_given_sizes_leave_the_signature():
+    files = export(plans(target_for("opencl"), M=8, K=4)[:1], "kernels", None)
+    assert "kernels_matmul(kernels_module* module, cl_mem A, cl_mem B, cl_mem C, int64_t N);" in files["kernels.h"]
+
+
+def test_any_name_and_condition_make_valid_c(tmp_path):
+    kernels = tkc.parse(
+        "kernel create(int: f32[NULL], out tk__fail: f32[NULL - 1], x: f64, cl_mem: i8, n: u64, unused: bf16):\n"
+        '    """??/\\n#error \\" tk_nothing"""\n'
+        "    assert rsqrt(x) < exp(max(x, 1)) % 3 and popcount(n) > n // 3 and i32(x) >> cl_mem != 0,"
+        ' "\\" ??/ tk_x é"\n'
+        "    for i in range(NULL - 1):\n"
+        "        tk__fail[i] = int[i]\n"
+        "kernel nothing():\n"
+        "    pass\n"
+    ).kernels
+    files = export(plans(target_for("opencl"), kernels), "../3 d*/é", None)
+    assert all(re.fullmatch(r"\w+\.\w+", name, re.ASCII) for name in files)
+    write(tmp_path, files)
+    compiler("gcc", "-std=c99", *STRICT, "-c", *tmp_path.glob("*.c"), "-o", tmp_path / "object.o")
+
+
+def test_the_manifest_describes_the_plan():
+    files = export(plans(target_for("glsl"), N=100000), "kernels", lambda text, options: b"")
+    manifest = json.loads(files["kernels.json"])
+    assert (manifest["format"], manifest["version"], manifest["language"]) == ("tkc-export", 1, "glsl")
+    matmul, center, spread, shrink, gather = manifest["kernels"]
+    assert matmul["bindings"][1] == {"name": "B", "role": "in", "type": "f32", "shape": ["K", 100000]}
+    assert center["scalars"][0] == {"name": "gain", "type": "f16", "default": 1.0}
+    assert "scratch" in [binding["role"] for binding in center["bindings"]]
+    assert "launch" in [inner["do"] for step in spread["steps"] if step["do"] == "for" for inner in step["steps"]]
+    assert "read" in [inner["do"] for step in shrink["steps"] if step["do"] == "repeat" for inner in step["steps"]]
+    assert gather["bindings"][-1]["role"] == "error" and gather["faults"]
+    for function in (function for kernel in manifest["kernels"] for function in kernel["functions"]):
+        shader = files[function["file"]]
+        assert f"local_size_x = {function['threads']})" in shader
+        assert set(map(int, re.findall(r"binding = (\d+)", shader))) <= set(function["bindings"])
