@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from .analysis import classes
-from .analysis.accesses import placed
+from .analysis.accesses import map_loops, placed
 from .analysis.bounds import prove_bounds
 from .analysis.variables import forward_variables, privatise_variables
 from .auto.scheduler import plain, proposals
 from .auto.serial import serial_warnings
 from .directives.apply import apply
+from .directives.bind import mark
 from .errors import CompileError
 from .facts import Facts
 from .lowering.lower import lower
-from .nodes import For, Kernel
+from .nodes import Body, For, Kernel
 from .plan import Plan
 from .schedule import Directive
 from .specialise import Sizes, specialise
 from .target import Target
+from .walk import loops
 
 __all__ = ["Compiled", "Directives", "LoopReport", "Sizes", "build", "candidates", "classify", "prove", "schedule"]
 
@@ -51,10 +53,13 @@ def prove(kernel: Kernel) -> Kernel:
     kernel = prove_bounds(replace(kernel, body=forward_variables(kernel.body)))
     facts = Facts.of(kernel)
     body = classes.mark_independent(privatise_variables(kernel.body, facts), facts)
-    kernel = replace(kernel, body=body)
-    if any(isinstance(stmt, For) and stmt.kind != "serial" for stmt, _ in placed(body)):
-        schedule(kernel, ())
-    return kernel
+    if any(loop.kind != "serial" for loop in loops(body)):
+        schedule(replace(kernel, body=body), ())
+
+    def promise(loop: For, here: Facts) -> Body:
+        return (mark(loop, here, loop.kind) if classes.classify(loop, here).ordered else loop,)
+
+    return replace(kernel, body=map_loops(body, facts, lambda loop: loop.kind == "parallel", promise))
 
 
 def schedule(kernel: Kernel, directives: Directives) -> Kernel:

@@ -52,15 +52,22 @@ class Facts:
             start, stop = map(linear, bounds(loop))
         known = self.known
         if (extent := stop - start).terms:
-            known += (extent - 1,)
-            if len(extent.terms) == 1 and not extent.const and len(parts := factors(*extent.terms)) > 1:
-                known += tuple(linear(part) - 1 for part in parts if all(self.interval(p)[0] >= 0 for p in parts))
+            known += self._with_factors(extent - 1)
         entry = Range(start, stop - 1, (low, inf if low >= 0 and high >= 2**62 else high), len(self.path) + 1)
         return Facts({**self.ranges, loop.var: entry}, known, (*self.path, loop))
 
     def assuming(self, condition: Expr) -> Facts:
-        known = [margin for part in conjuncts(condition) if is_static(part) for margin in self.margins(part)]
+        margins = (margin for part in conjuncts(condition) if is_static(part) for margin in self.margins(part))
+        known = [fact for margin in margins for fact in self._with_factors(margin)]
         return Facts(self.ranges, (*self.known, *known), (*self.path, condition), self.intervals)
+
+    def _with_factors(self, fact: Linear) -> tuple[Linear, ...]:
+        """A fact and, if it makes a product of sizes positive, that each of them is."""
+        top = fact.where(lambda _, coefficient: coefficient > 0)
+        parts = [part for atom in top.terms for part in factors(atom)]
+        if len(top.terms) == 1 < len(parts) and self.lowest(top - fact) > 0 and all(self.interval(p)[0] >= 0 for p in parts):
+            return fact, *(linear(part) - 1 for part in parts)
+        return (fact,)
 
     def along(self, path: Iterable[For | While | Expr]) -> Facts:
         facts = self

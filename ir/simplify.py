@@ -7,10 +7,10 @@ from .build import all_of, any_of, conjuncts, constant, negate
 from .evaluate import evaluate
 from .facts import Facts, extent_of
 from .linear import Linear, linear
-from .nodes import FALSE, TRUE, ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, While
+from .nodes import FALSE, TRUE, ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from .plan import Atomic
 from .types import I64
-from .walk import breaks, declared, expressions, is_static, loads, map_bodies, map_own, rebuffer, statements, substitute_in, transform, with_operands
+from .walk import breaks, declared, expressions, is_static, loads, loops, map_bodies, map_own, rebuffer, statements, substitute_in, transform, with_operands
 
 SUMS = ("add", "sub", "mul", "neg")
 
@@ -148,6 +148,13 @@ def own_buffers(body: Body) -> Body:
 def renew_buffers(body: Body) -> Body:
     """Gives every declaration, at any depth, a buffer of its own."""
     return own_buffers(tuple(map_bodies(stmt, renew_buffers) for stmt in body))
+
+
+def renew(body: Body) -> Body:
+    """A copy of a body with loop variables and buffers of its own."""
+    fresh = {loop.var: Var(loop.var.name) for loop in loops(body)}
+    body = substitute_in(renew_buffers(body), fresh)
+    return transform(body, lambda s: (replace(s, var=fresh[s.var], shown=None) if isinstance(s, For) else s,))
 
 
 def without(body: Body, buffers: set[Buffer]) -> Body:

@@ -46,7 +46,7 @@ def _place(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts, spre
                     later = kept or buffer in uses(body[first + 1 :])
                     inner = _place(loop.body, buffer, fixed | {axis: loop.var}, facts.inside(loop), False, later)
                     return (*body[:first], replace(loop, body=inner), *body[first + 1 :])
-            if not kept and buffer not in uses(body[first + 1 :]) and is_scratch_of(loop, buffer, facts):
+            if not kept and buffer not in uses(body[first + 1 :]) and is_scratch_of(loop, buffer, facts, fixed):
                 return body
     if len(fixed) < len(buffer.shape) and _overwritten(body[first:], buffer, fixed, facts):
         return body
@@ -59,10 +59,10 @@ def _place(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts, spre
     return body[:first] + fill + body[first:]
 
 
-def is_scratch_of(loop: For, buffer: Buffer, facts: Facts) -> bool:
+def is_scratch_of(loop: For, buffer: Buffer, facts: Facts, fixed: dict[int, Var] | None = None) -> bool:
     """Whether each iteration writes all of a buffer before it reads any."""
     unread = buffer not in loop.start.free | loop.stop.free
-    return unread and _place(loop.body, buffer, {}, facts.inside(loop), False, False) == loop.body
+    return unread and _place(loop.body, buffer, fixed or {}, facts.inside(loop), False, False) == loop.body
 
 
 def _overwritten(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts) -> bool:

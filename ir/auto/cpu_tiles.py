@@ -36,7 +36,7 @@ class CpuTiles:
         most = 16 if nest.regular else 1
         ladders = [ladder(ceil(nest.trips(self.axes[0]) / self.lanes), min(most, 8), True, (3,))]
         ladders += [ladder(nest.trips(loop), most, nest.exact(loop) is not None, (3, 6, 12)) for loop in self.loops[1:]]
-        ladders.append(list(range(1, len(self.inners) + 1)))
+        ladders.append(list(range(len(self.inners) if nest.fused else 1, len(self.inners) + 1)))
         starts = [(*(*tile, *[1] * count)[:count], depth) for tile in ((1,), (4, 6)) for depth in {1, len(self.inners)}]
         for point in ranked(ladders, starts, self.cost):
             yield partial(self.write, dict(zip(self.axes, point, strict=False)), self.inners[point[-1] - 1])
@@ -44,7 +44,7 @@ class CpuTiles:
     def placement(self, ref: Reference, cells: dict[Var, int], inner: Inner) -> str | None:
         """Where an operand is packed: once for the whole nest, for each tile, or not at all."""
         nest, lane = self.nest, self.axes[0]
-        alone = sum(other.buffer is ref.buffer for other in nest.references) == 1
+        alone = nest.alone(ref) or nest.telling(ref, (var for var in self.axes if cells[var] > 1))
         windowed = any(len(steps) > 1 for steps, *_ in ref.axes)
         if ref.written or not ref.affine or not alone or windowed or not nest.regular or not ref.loops or nest.fused:
             return None
@@ -98,7 +98,7 @@ class CpuTiles:
     def write(self, vectors: dict[Var, int], inner: Inner, script: Script) -> None:
         nest, lane = self.nest, self.axes[0]
         cells = vectors | {lane: vectors[lane] * self.lanes}
-        places = {ref.buffer: place for ref in nest.references if (place := self.placement(ref, cells, inner))}
+        places = {ref: place for ref in nest.references if (place := self.placement(ref, cells, inner))}
         order = self.axes[::-1]
         if any(inner.streams(ref) and ref.strides[lane] and 0 in map(ref.strides.get, self.axes) for ref in nest.references):
             order = [lane, *order[:-1]]  # the other loops pass over one panel, which stays in the cache
@@ -126,5 +126,6 @@ class CpuTiles:
             script.add("compute_at", buffer, innermost)
         for buffer in accumulated(nest):
             script.stage(buffer, innermost, "local")
-        for buffer, place in places.items():
-            script.stage(buffer, blocks[0] if place == "global" else innermost, place)
+        for ref, place in places.items():
+            along = None if nest.alone(ref) else nest.telling(ref, (var for var in self.axes if cells[var] > 1))
+            script.stage(ref.buffer, blocks[0] if place == "global" else innermost, place, *([*pieces[along].values()][-1:] if along else ()))

@@ -11,7 +11,7 @@ from ..target import Target
 from .nest import Nest, Reference, chain
 from .script import Script
 from .search import Point, ladder, ranked
-from .tiles import Inner, accumulated, arithmetic, border_share, partial_sums, unrollable
+from .tiles import LONGEST_UNROLLED, Inner, accumulated, arithmetic, border_share, partial_sums, unrollable
 
 WARP = 32
 REGISTERS = 65536  # of a multiprocessor
@@ -30,7 +30,7 @@ class Tiling:
     parts: int  # blocks that share one reduction
     inner: Inner
     vector: int
-    staged: dict[Buffer, Var | None]  # each with the axis that is made contiguous in shared memory
+    staged: dict[Reference, Var | None]  # each with the axis that is made contiguous in shared memory
 
     @property
     def steps(self) -> int:
@@ -52,15 +52,16 @@ class GpuTiles:
         extents = [(nest.trips(loop), nest.exact(loop) is not None) for loop in nest.axes]
         long = max((nest.trips(loop) for loop in nest.hot), default=1)
         ladders = [
-            *(ladder(n, min(512, self.target.max_threads), exact) for n, exact in extents),
+            *(ladder(n, min(512, self.target.max_threads), exact and n <= 64) for n, exact in extents),
             *(ladder(n, 16 if nest.regular else 1, exact) for n, exact in extents),
+            ladder(self.widest, self.widest, False),
             [n for n in ladder(long, 256, False) if n >= min(8, long)] or [1],
             ladder(max(nest.trips(nest.hot[0]) // 128, 1), 1024, False) if self.sums else [1],
-            list(range(1, len(self.inners) + 1)),
+            list(range(len(self.inners) if nest.fused else 1, len(self.inners) + 1)),
         ]
 
         def start(threads: Point, cells: Point) -> Point:
-            return (*(*threads, *[1] * count)[:count], *(*cells, *[1] * count)[:count], 16, 1, len(self.inners))
+            return (*(*threads, *[1] * count)[:count], *(*cells, *[1] * count)[:count], self.widest, 16, 1, len(self.inners))
 
         first = min(extents[0][0], 256)
         starts = [start((first, 256 // first), (self.widest,))]
@@ -72,21 +73,21 @@ class GpuTiles:
     def tiling(self, point: Point) -> Tiling:
         count, lane = len(self.axes), self.axes[0]
         threads, cells = (dict(zip(self.axes, point[n : n + count], strict=True)) for n in (0, count))
-        tiling = Tiling(threads, cells, point[-3], point[-2], self.inners[point[-1] - 1], 1, {})
-        refused = set()
-        for ref in self.nest.references:
+        vector, chunk, parts, depth = point[-4:]
+        inner = self.inners[depth - 1]
+        tiling = Tiling(threads, cells, chunk, parts, inner, gcd(vector, cells[lane]), {})
+        for ref in self.nest.references if self.nest.regular and not self.nest.fused else ():
             shared = any(threads[var] > 1 and not ref.strides[var] for var in self.axes)
             strided = abs(ref.strides[lane]) * ref.bytes > 16 and threads[lane] > 1
-            turned = strided and any(ref.strides[var] == 1 and threads[var] * cells[var] >= 8 for var in self.axes)
-            wanted = tiling.inner.streams(ref) and (shared or strided) if tiling.inner.long else turned
-            if not wanted or ref.written or not ref.affine or not self.nest.regular or self.nest.fused:
-                refused.add(ref.buffer)
-            moving = (var for var in self.axes if ref.strides[var] and cells[var] % 4 == 0)
-            tiling.staged[ref.buffer] = next(moving, None) if tiling.inner.long else None
-        tiling.staged = {buffer: along for buffer, along in tiling.staged.items() if buffer not in refused}
-        direct = (ref for ref in self.nest.references if ref.strides[lane] == 1 and ref.buffer not in tiling.staged)
-        aligned = [ref.alignment for ref in direct if not ref.written]
-        tiling.vector = gcd(cells[lane], self.widest, *aligned)
+            if inner.long:
+                wanted = inner.streams(ref) and (shared or strided) and self.nest.trips(inner.long) > LONGEST_UNROLLED
+            else:
+                wanted = strided and any(ref.strides[var] == 1 and threads[var] * cells[var] >= 8 for var in self.axes)
+            along = self.nest.telling(ref, (var for var in self.axes if cells[var] % 4 == 0 and inner.long))
+            if not self.nest.alone(ref) and inner.long:
+                along = along or self.nest.telling(ref, [*(var for var in self.axes if threads[var] > 1), inner.long.var])
+            if wanted and ref.affine and not ref.written and (along or not inner.long or self.nest.alone(ref)):
+                tiling.staged[ref] = along
         return tiling
 
     def cost(self, point: Point) -> float:
@@ -115,8 +116,8 @@ class GpuTiles:
             repeats = inner.repeats(ref) / (tiling.parts if inner.streams(ref) else 1)
             copied, run = ref.footprint(block)
             spread, row = ref.footprint(warp)
-            if ref.buffer in tiling.staged:
-                wide = 4 if tiling.staged[ref.buffer] or (ref.strides[lane] == 1 and tiling.vector == 4) else 1
+            if ref in tiling.staged:
+                wide = 4 if (along := tiling.staged[ref]) and cells.get(along, 4) % 4 == 0 or (ref.strides[lane] == 1 and tiling.vector == 4) else 1
                 rounds = repeats / block[inner.long.var] if inner.long else 1
                 each = ceil(copied / size / 4) * 4 if run % 4 == 0 else ceil(copied / size)
                 instructions = repeats * elements / wide
@@ -132,8 +133,9 @@ class GpuTiles:
                 rounds = repeats / block[inner.long.var] if inner.long and inner.streams(ref) else repeats
                 held = area * prod(inner.unrolled.values()) > elements / ref.count or ref.count > 1
                 registers += 0 if ref.written and nest.hot else min(elements, 24) if not held else elements * (0.6 if inner.streams(ref) or not inner.long else 1)
-            issue += instructions * (1 if ref.buffer in tiling.staged else 1.5)
-            cache += rounds * copied * ref.bytes * (1 + 16 / (run * ref.bytes))
+            issue += instructions * (1 if ref in tiling.staged else 1.5)
+            ragged = tiling.vector / wide if ref.written and ref.strides[lane] == 1 else 1  # stores that leave gaps
+            cache += rounds * copied * ref.bytes * (ragged + (16 if chunked else 96) / (run * ref.bytes))
             waiting += 0 if ref.written else copied * ref.bytes / (block[inner.long.var] / 4 if inner.long and not chunked else 1)
         stretch = issue / (tiling.steps * tiling.chunk if inner.long else 1)
         if registers > MOST_REGISTERS.get(self.target.vendor, 176) and area > 1:
@@ -152,17 +154,18 @@ class GpuTiles:
         compute = turns * (((issue * warps / 4) ** 3 + (loading * warps) ** 3) ** (1 / 3) / hidden + 40)
         flight = resident * max(waiting, size * 4)
         moving = (self.memory**3 + (turns * cache / CACHE_RATE) ** 3) ** (1 / 3) * (1 + (0 if chunked and resident > 1 else 6000) / flight)
+        moving *= 1 + 0.3 * resident / turns  # the first and last blocks do not keep the memory busy
         combining = 3 * LAUNCH + nest.points * tiling.parts * len(self.sums) * 10 / CACHE_RATE / self.target.units + 60 * tiling.parts
-        unneeded = (tiling.chunk != 16) * (not chunked) + stretch / 20000
-        return float(((compute**3 + moving**3) ** (1 / 3) + combining * (tiling.parts > 1)) * (1 + unneeded))
+        unneeded = (tiling.chunk != 16) * (not chunked) * 0.01 + stretch / 20000 + 0.02 * (size > 256)
+        unneeded += 0.2 * (len(self.inners) - point[-1])
+        return float(((compute**3 + moving**3) ** (1 / 3) + combining * (tiling.parts > 1)) * (1 + unneeded + (point[-4] != tiling.vector) * 1e-4))
 
     def write(self, tiling: Tiling, script: Script) -> None:
         nest, inner, lane = self.nest, tiling.inner, self.axes[0]
         pieces: dict[Var, dict[str, Var]] = {}
         for var in self.axes[::-1]:
             cells = tiling.cells[var]
-            near = tiling.vector if var is lane else 4 if var in tiling.staged.values() else cells
-            near = 4 if var is lane and near == 1 and var in tiling.staged.values() else near
+            near = 4 if var in tiling.staged.values() and cells % 4 == 0 else tiling.vector if var is lane else cells
             pieces[var] = script.split(var, v=cells // near, t=tiling.threads[var], i=near)
         blocks, threads, far, near_loops = ([found[part] for found in pieces.values() if part in found] for part in "btvi")
         rolled = [loop.var for loop in nest.hot if loop.var not in inner.unrolled]
@@ -186,7 +189,7 @@ class GpuTiles:
         stretch = arithmetic(nest, tiling.cells) / prod(nest.trips(loop) for loop in nest.hot if loop.var not in inner.unrolled)
         unrolled = max((n for n in (1, 2, 4, 8, 16) if n * stretch <= LONGEST_BODY / 2), default=1)
         if not inner.long or not nest.regular:
-            for buffer in tiling.staged:
+            for buffer in dict.fromkeys(ref.buffer for ref in tiling.staged):
                 script.stage(buffer, blocks[-1], "shared")
         elif not tiling.staged:
             if "u" in (parts := script.split(rolled[-1], "o", u=min(unrolled, 4))):
@@ -200,8 +203,9 @@ class GpuTiles:
         steps = script.fuse([*rolled[:-1], parts["o"]]) if rolled[:-1] == perfect[: len(rolled) - 1] else parts["o"]
         if "u" in parts:
             script.add("unroll", parts["u"])
-        for buffer, along in tiling.staged.items():
-            copy = script.stage(buffer, steps, "shared", *([pieces[along]["i"]] if along and "i" in pieces[along] else []), named=True)
+        for ref, along in tiling.staged.items():
+            nearest = [] if along is None else [*pieces.get(along, parts).values()][-1:]
+            copy = script.stage(ref.buffer, steps, "shared", *nearest, named=True)
             if len(parts) > 1:
                 script.stage(copy, list(parts.values())[-1], "local")
         if tiling.steps > 2:
@@ -215,6 +219,5 @@ class GpuTiles:
             own_rows = ref.strides[self.axes[0]] != 1 and any(ref.strides[var] == 1 for var in ref.loops)
             return fixed and ref.affine and not ref.written and (own_rows or (bool(tiling.inner.long) and bool(ref.loops)))
 
-        references = self.nest.references
-        chosen = [ref.buffer for ref in references if held(ref) and ref.buffer not in tiling.staged and not self.nest.fused]
-        return [buffer for buffer in chosen if sum(ref.buffer is buffer for ref in references) == 1]
+        nest = self.nest
+        return [ref.buffer for ref in nest.references if held(ref) and ref not in tiling.staged and nest.alone(ref) and not nest.fused]

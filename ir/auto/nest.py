@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import gcd, prod
@@ -169,6 +169,9 @@ class Nest:
                 stride = linear(index).stride(var) if index.free.isdisjoint(changing) else None
                 step = SCATTERED if stride is None else sizes.value(stride.expr)
                 affine &= stride is not None
+                for loop in first.loops:  # which is taken to start where it last ended
+                    if loop.var in index.free and var in loop.start.free and not is_static(loop.start):
+                        step = self.trips(loop)
                 if step != 0:
                     steps[var] = abs(step or SCATTERED)
                     strides[var] += (step or SCATTERED) * row
@@ -226,6 +229,14 @@ class Nest:
     @cached_property
     def everything(self) -> dict[Var, int]:
         return {var: self.trips(var) for var in (*(loop.var for loop in self.band), *self.inner)}
+
+    def telling(self, reference: Reference, choices: Iterable[Var]) -> Var | None:
+        """The first of some loops that moves a reference, and no other reference to its tensor."""
+        others = [ref for ref in self.references if ref.buffer is reference.buffer and ref is not reference]
+        return next((v for v in choices if reference.strides.get(v) and not any(ref.strides.get(v) for ref in others)), None)
+
+    def alone(self, reference: Reference) -> bool:
+        return sum(ref.buffer is reference.buffer for ref in self.references) == 1
 
     def traffic(self, reference: Reference) -> int:
         """The bytes that must come from memory, or go to it."""

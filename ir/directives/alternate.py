@@ -7,7 +7,7 @@ from ..build import guarded, loop_over, negate, all_of
 from ..facts import Facts
 from ..linear import Linear, linear
 from ..nodes import ZERO, Body, Buffer, Expr, For, Load, Op, Store, Var
-from ..simplify import simplify
+from ..simplify import renew, simplify
 from ..types import I64
 from ..walk import breaks, declared, is_static, loops, rebuffer, statements, substitute_in, transform, uses, writes
 from .refusal import Refusal
@@ -39,7 +39,7 @@ def alternate(loop: For, facts: Facts, temporary: set[Buffer]) -> tuple[Body, Bu
     count = simplify(Op("max", (loop.stop - loop.start, ZERO), I64), facts)
 
     def at(time: Expr, body: Body) -> Body:
-        return rebuffer(substitute_in(body, {loop.var: time}), {buffer: replace(buffer) for buffer in declared(body)})
+        return renew(substitute_in(body, {loop.var: time}))
 
     first = loop.start + loop.var * 2
     pair = at(first, step) + rebuffer(at(first + 1, step), {old: new, new: old})

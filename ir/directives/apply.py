@@ -65,6 +65,7 @@ class Scheduling:
     waiting: list[tuple[tuple[int, int], Directive, Callable[[], None]]] = field(default_factory=list)
     heirs: dict[Var, Var] = field(default_factory=dict)  # the innermost loop that a split or fused one became
     blame: dict[str, Span | None] = field(default_factory=dict)  # the directive behind a loop's kind or a copy
+    pinned: set[Var] = field(default_factory=set)  # the loops that waiting directives name
     copies: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -94,13 +95,13 @@ class Scheduling:
     def finish(self) -> None:
         self.make_zeros_explicit()
         with self.blaming():
-            body = spread(confirm(self.body, self.facts), self.facts, self.target)
+            body = spread(confirm(self.body, self.facts), self.facts, self.target, self._final(self.pinned))
             self.body = interleave(fit_extents(body, self.facts, self.target), self.facts)
         for _, directive, work in sorted(self.waiting, key=lambda entry: entry[0]):
             with self.blaming(directive.span):
                 work()
         with self.blaming():
-            self.body = remove_dead(confirm(spread(self.body, self.facts, self.target), self.facts))
+            self.body = remove_dead(confirm(spread(self.body, self.facts, self.target, ()), self.facts))
             check_axes(self.body)
         check_unrolled_size(self.body)
 
@@ -150,6 +151,7 @@ class Scheduling:
                 self._inline(tensor)
             case "compute_at", [Name(tensor), Name() as loop], 0:
                 chosen, last = self.loops(loop), producer_of(tensor, self.source or ()).position
+                self.pinned |= chosen
                 self.waiting.append(((0, -last), directive, lambda: self._compute_at(tensor, self._final(chosen))))
             case "pipeline", [Name() as loop, int() | tuple() as stages], 0:
                 chosen = self.loops(loop)
@@ -242,6 +244,7 @@ class Scheduling:
         first = scope == "local" and tensor not in self.copies and not earlier  # before shared copies move the threads
         self.waiting.append(((1 if first else 2, 0), directive, work))
         self.copies.add(name)
+        self.pinned |= at
         self.blame[name] = directive.span
 
     def _take_producer(self, tensor: str) -> Producer:

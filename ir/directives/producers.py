@@ -6,7 +6,7 @@ from ..analysis.accesses import accesses, accesses_to, map_inside, placed
 from ..build import guarded, within
 from ..facts import Facts
 from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Stmt, Store, Var
-from ..simplify import simplify
+from ..simplify import renew, simplify
 from ..walk import (
     bodies,
     breaks,
@@ -36,10 +36,7 @@ class Producer:
     position: int  # among the kernel's statements
 
     def into(self, cell: Load, indices: tuple[Expr, ...]) -> Body:
-        fresh = {loop.var: Var(loop.var.name) for loop in loops(self.body)}
-        body = substitute_in(self.body, dict(zip(self.variables, indices, strict=True)) | fresh)
-        body = transform(body, lambda s: (replace(s, var=fresh[s.var], shown=None) if isinstance(s, For) else s,))
-        body = rebuffer(body, {buffer: replace(buffer) for buffer in declared(body)})
+        body = substitute_in(renew(self.body), dict(zip(self.variables, indices, strict=True)))
         return redirect(body, {self.buffer}, lambda _: cell)
 
 

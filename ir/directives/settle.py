@@ -1,5 +1,6 @@
 """Giving the loops that were marked with a kind the extents and places that the kind needs."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from math import prod
 
@@ -21,13 +22,16 @@ MOST_UNROLLED = 256  # iterations of one loop; a longer one is unrolled in parts
 LARGEST_UNROLLED = 1 << 16  # copies of one statement
 
 
-def spread(body: Body, facts: Facts, target: Target) -> Body:
-    """Maps each `parallel` loop to blocks if it is outermost, to threads if they are free, else to a plain loop."""
+def spread(body: Body, facts: Facts, target: Target, pinned: Collection[Var]) -> Body:
+    """Maps each `parallel` loop to blocks if it is outermost, to threads if they are free, else to a plain loop.
+
+    Nested ones are fused first, unless a directive waits on them, which makes them `pinned`.
+    """
     around = [step for step in facts.path if isinstance(step, For)]
     result: list[Stmt] = []
     for stmt in body:
         if isinstance(stmt, For) and stmt.kind == "parallel":
-            stmt = _joined(stmt, facts)
+            stmt = _joined(stmt, facts, pinned)
             threaded = any(map(is_thread, loops(stmt.body)))
             if not any(is_block(loop) or is_thread(loop) for loop in around):
                 nested = threaded or any(loop.kind == "parallel" or is_block(loop) for loop in loops(stmt.body))
@@ -39,17 +43,17 @@ def spread(body: Body, facts: Facts, target: Target) -> Body:
             else:
                 count = thread_axes((next(filter(is_block, around)),))["thread"]
                 stmt = strip(stmt, facts, count if count > 1 else min(THREADS["thread"], target.max_threads), "serial", "thread")
-        result.append(map_inside(stmt, facts, lambda inner, here: spread(inner, here, target)))
+        result.append(map_inside(stmt, facts, lambda inner, here: spread(inner, here, target, pinned)))
     return tuple(result)
 
 
-def _joined(loop: For, facts: Facts) -> For:
+def _joined(loop: For, facts: Facts, pinned: Collection[Var]) -> For:
     match loop.body:
         case (For(kind="parallel", independent=True) as inner,) if loop.independent:
-            if is_static(inner.stop) and loop.var not in inner.stop.free:
+            if is_static(inner.stop) and loop.var not in inner.stop.free and {loop.var, inner.var}.isdisjoint(pinned):
                 (fused,) = fuse(loop, facts, {inner.var}, Var(f"{loop.var.name}_{inner.var.name}"))
                 assert isinstance(fused, For)
-                return _joined(fused, facts)
+                return _joined(fused, facts, pinned)
     return loop
 
 

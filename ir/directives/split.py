@@ -32,6 +32,5 @@ def split(loop: For, facts: Facts, names: Sequence[Var], extents: Sequence[int],
 
 
 def strip(loop: For, facts: Facts, extent: int, outer: str, inner: str) -> For:
-    """Splits a loop in two of the given kinds, naming them after it."""
-    names = Var(f"{loop.var.name}_step"), Var(f"{loop.var.name}_lane" if inner != "serial" else loop.var.name)
-    return split(loop, facts, names, [extent], [outer, inner])
+    """Splits a loop in two of the given kinds. The inner one keeps its variable, and the directives that wait on it."""
+    return split(loop, facts, [Var(f"{loop.var.name}_step"), loop.var], [extent], [outer, inner])

@@ -1,5 +1,6 @@
 """`stage`: keeping a dense copy of what a body touches of a tensor."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -29,7 +30,7 @@ class Staging:
     scope: Scope  # `global` copies once for the whole loop; `auto` is shared just if threads are inside
     name: str
     target: Target
-    along: Collection[Var] = ()  # the loop whose coordinate is to be contiguous
+    along: Collection[Var] = ()  # a loop to make contiguous; reads that do not move with it are left alone
     recipe: Recipe | None = None
 
 
@@ -57,8 +58,9 @@ def stage(body: Body, facts: Facts, how: Staging) -> Body:
         if how.scope == "shared" and any(map(is_block, loops(region))):
             raise Refusal(f"a block's shared memory cannot serve {loop.var.name}, which spans several blocks")
         for buffer in {b for inner in loops((loop,)) for b in tensors(inner)} - declared(region):
-            region, exact = _stage(region, inside, buffer, how)
-            loose.update(() if exact else (buffer,))
+            for group in _groups(accesses_to(buffer, region), how):
+                region, exact = _stage(region, inside, group, how)
+                loose.update(() if exact else (buffer,))
         return region if whole else (replace(loop, body=region),)
 
     body = map_loops(body, facts, lambda loop: bool(tensors(loop)) or wraps(loop), change)
@@ -66,9 +68,24 @@ def stage(body: Body, facts: Facts, how: Staging) -> Body:
     return recheck(body, facts, loose, lambda loop: any(buffer.name == how.name for buffer in declared(loop.body)))
 
 
-def _stage(region: Body, facts: Facts, buffer: Buffer, how: Staging) -> tuple[Body, bool]:
+def _groups(found: list[Access], how: Staging) -> list[list[Access]]:
+    """Reads of a tensor that start from different places get a copy each."""
+    if how.recipe or any(access.write for access in found):
+        return [found]
+    groups: dict[object, list[Access]] = defaultdict(list)
+    for access in (access for access in found if not how.along or not access.load.free.isdisjoint(how.along)):
+        inner = {loop.var for loop in access.loops}
+        forms = [linear(index) for index in access.load.indices]
+        starts = (frozenset(form.terms.items() - form.depending_on(inner).terms.items()) for form in forms)
+        groups[tuple(starts) if all(map(is_static, access.load.indices)) else None].append(access)
+    if not groups:
+        raise Refusal(f"{how.tensor} is not read along that loop")
+    return list(groups.values())
+
+
+def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tuple[Body, bool]:
     """The region with its copies, and whether they touch only what it did."""
-    found = accesses_to(buffer, region)
+    buffer = found[0].buffer
     if any(buffer in index.free for access in found for index in access.load.indices):
         raise Refusal(f"cannot stage {buffer.name}: it is used in its own index")
     launch = next((step for step in facts.path if isinstance(step, For) and is_concurrent(step)), None)
@@ -121,7 +138,7 @@ def _stage(region: Body, facts: Facts, buffer: Buffer, how: Staging) -> tuple[Bo
             before = copy(lambda cell, element, valid: (Store(cell, select(valid, cast(element, cell.dtype), zero(cell.dtype))),), inside)
         if any(access.write for access in found):
             after = copy(lambda cell, element, valid: guarded([valid], (Store(element, cell),)), covered or inside)
-    region = redirect(region, {buffer}, lambda load: cast(moved[load], load.dtype))
+    region = redirect(region, {buffer}, lambda load: cast(moved.get(load, load), load.dtype))
     if staged.dtype != buffer.dtype:  # the copy has done the widening
         undone = {cast(cast(new, buffer.dtype), new.dtype): new for new in moved.values()}
         region = map_expressions(region, lambda expr: rewrite(expr, lambda node: undone.get(node, node)))

@@ -17,7 +17,7 @@ from ..nodes import Alloc, Body, Buffer, Const, Expr, For, Kernel, Load, Op, Req
 from ..plan import Let
 from ..target import Target
 from ..types import I32, I64, DType
-from ..walk import declared, loops, map_own, reads, statements, transform, with_operands
+from ..walk import declared, expressions, loops, map_own, reads, statements, transform, with_operands
 
 Polynomial = dict[tuple[Var, ...], float]  # each product of sizes, with its coefficient
 LIMIT = 2**31 - 1
@@ -205,8 +205,9 @@ class Widths:
             result: list[Stmt] = []
             for stmt in stmts:
                 if isinstance(stmt, For | Let):
-                    ends = [value(end, here) for end in ((stmt.start, stmt.stop) if isinstance(stmt, For) else (stmt.value,))]
-                    short = all(end.dtype == I32 for end in ends) or (isinstance(stmt, Let) and self.fits(stmt.var, here))
+                    short = isinstance(stmt, Let) and self.fits(stmt.var, here)
+                    ends = [value(end, here, short) for end in expressions(stmt)]
+                    short |= all(end.dtype == I32 for end in ends)
                     names[stmt.var] = var = Var(stmt.var.name, I32 if short else I64)
                     ends = [cast(end, var.dtype) for end in ends]
                     if isinstance(stmt, For):
