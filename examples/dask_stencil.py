@@ -27,6 +27,6 @@ def with_numpy(image: np.ndarray) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    image = np.random.default_rng(0).random((4096, 4096), "f4")
-    error = abs(on_a_cluster(image, chunk=1024) - with_numpy(image)).max()
+    image = np.random.default_rng(0).random((1024, 1024), "f4")
+    error = abs(on_a_cluster(image, chunk=256) - with_numpy(image)).max()
     print(f"16 chunks on 2 workers; the largest difference from NumPy is {error:.1e}")
