@@ -65,7 +65,11 @@ class Facts:
         """A fact and, if it makes a product of sizes positive, that each of them is."""
         top = fact.where(lambda _, coefficient: coefficient > 0)
         parts = [part for atom in top.terms for part in factors(atom)]
-        if len(top.terms) == 1 < len(parts) and self.lowest(top - fact) > 0 and all(self.interval(p)[0] >= 0 for p in parts):
+        if (
+            len(top.terms) == 1 < len(parts)
+            and self.lowest(top - fact) > 0
+            and all(self.interval(p)[0] >= 0 for p in parts)
+        ):
             return fact, *(linear(part) - 1 for part in parts)
         return (fact,)
 

@@ -10,7 +10,21 @@ from .linear import Linear, linear
 from .nodes import FALSE, TRUE, ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from .plan import Atomic
 from .types import I64
-from .walk import breaks, declared, expressions, is_static, loads, loops, map_bodies, map_own, rebuffer, statements, substitute_in, transform, with_operands
+from .walk import (
+    breaks,
+    declared,
+    expressions,
+    is_static,
+    loads,
+    loops,
+    map_bodies,
+    map_own,
+    rebuffer,
+    statements,
+    substitute_in,
+    transform,
+    with_operands,
+)
 
 SUMS = ("add", "sub", "mul", "neg")
 

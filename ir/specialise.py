@@ -32,7 +32,9 @@ def specialise(kernel: Kernel, sizes: Sizes) -> Kernel:
 
     tensors = [param.symbol for param in kernel.params if isinstance(param.symbol, Buffer)] + [*declared(kernel.body)]
     buffers = {old: replace(old, shape=tuple(map(known, old.shape))) for old in tensors if old.shape}
-    params = tuple(replace(p, symbol=buffers.get(p.symbol, p.symbol)) if isinstance(p.symbol, Buffer) else p for p in kernel.params)
+    params = tuple(
+        replace(p, symbol=buffers.get(p.symbol, p.symbol)) if isinstance(p.symbol, Buffer) else p for p in kernel.params
+    )
     requires = [
         Require((size % step).equals(0), f"{size.name} must be a multiple of {step}", kernel.span, "limit")
         for size, step in steps.items()

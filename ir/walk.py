@@ -133,7 +133,9 @@ def transform(body: Body, change: Callable[[Stmt], Body]) -> Body:
 
 def replace_statement(body: Body, old: Stmt, new: Body) -> Body:
     return tuple(
-        made for s in body for made in (new if s is old else (map_bodies(s, lambda part: replace_statement(part, old, new)),))
+        made
+        for s in body
+        for made in (new if s is old else (map_bodies(s, lambda part: replace_statement(part, old, new)),))
     )
 
 

@@ -128,8 +128,7 @@ def _appends(loop: For, buffer: Buffer, result: LoopClass) -> bool:
     """Whether a buffer is only written at a running count, which steps up beside each write."""
     found = accesses_to(buffer, loop.body)
     return any(
-        len({id(access.path[-1]) if access.path else 0 for access in found}) == 1
-        and _counts(loop.body, counter, found)
+        len({id(access.path[-1]) if access.path else 0 for access in found}) == 1 and _counts(loop.body, counter, found)
         for counter in result.scans
     )
 
@@ -146,7 +145,10 @@ def _counts(body: Body, counter: Buffer, found: list[Access]) -> bool:
         (constant(step) or 0) > 0
         and all(access.write and access.path == path for access in found)
         and len({order[id(access.stmt)][0] < position for access in found}) == 1
-        and any(all(x == cast(update.cells[0], I64) for x in column) for column in zip(*(a.load.indices for a in found), strict=True))
+        and any(
+            all(x == cast(update.cells[0], I64) for x in column)
+            for column in zip(*(a.load.indices for a in found), strict=True)
+        )
     )
 
 
@@ -157,5 +159,8 @@ def is_independent(loop: For, facts: Facts) -> bool:
 def mark_independent(body: Body, facts: Facts) -> Body:
     """Records which loops are independent, so that the directives can carry the fact along."""
     return map_loops(
-        body, facts, lambda loop: not loop.independent, lambda loop, at: (replace(loop, independent=is_independent(loop, at)),)
+        body,
+        facts,
+        lambda loop: not loop.independent,
+        lambda loop, at: (replace(loop, independent=is_independent(loop, at)),),
     )

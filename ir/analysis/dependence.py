@@ -129,7 +129,9 @@ def _equal(a: Access, b: Access, loop: For, facts: Facts, written: Collection[Bu
         x, y = pending.pop()
         if facts.may_wrap(x.expr) and any(abs(c) > 2**24 for c in x.terms.values()):
             continue
-        digits = [f for atom in x.depending_on(changing).terms for f in factors(atom) if not f.free.isdisjoint(changing)]
+        digits = [
+            f for atom in x.depending_on(changing).terms for f in factors(atom) if not f.free.isdisjoint(changing)
+        ]
         for digit in dict.fromkeys(digits):
             part = x.where(lambda atom, _, digit=digit: factors(atom).count(digit) == 1)  # type: ignore[misc]
             step = Linear({})

@@ -77,7 +77,9 @@ class System:
         form = linear(expr)
         if self._wraps(expr):
             return self._unknown(expr, names)
-        return "(" + " + ".join([*(f"{c}*{self._atom(a, names)}" for a, c in form.terms.items()), str(form.const)]) + ")"
+        return (
+            "(" + " + ".join([*(f"{c}*{self._atom(a, names)}" for a, c in form.terms.items()), str(form.const)]) + ")"
+        )
 
     def _atom(self, atom: Expr, names: Mapping[Expr, str]) -> str:
         match atom:
@@ -118,7 +120,9 @@ class System:
         islpy.DEFAULT_CONTEXT.set_max_operations(MOST_OPERATIONS)
         islpy.DEFAULT_CONTEXT.reset_operations()
         formula = " and ".join([*self.constraints, *extra]) or "0 = 0"
-        return islpy.Set(f"[{', '.join(self.parameters.values())}] -> {{ [{', '.join([*first, *self.variables])}] : {formula} }}")
+        return islpy.Set(
+            f"[{', '.join(self.parameters.values())}] -> {{ [{', '.join([*first, *self.variables])}] : {formula} }}"
+        )
 
     def example(self, points: "islpy.Set") -> dict[str, int]:
         """Small values of the variables and parameters for which all the constraints hold."""

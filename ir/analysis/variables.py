@@ -27,9 +27,9 @@ def forward_variables(body: Body) -> Body:
             result.append(map_bodies(stmt, lambda inner: visit(inner, values, False)))
             if isinstance(stmt, Store) and (buffer := stmt.target.buffer) in here and not buffer.shape:
                 small = is_static(stmt.value) and sum(1 for _ in subexpressions(stmt.value)) <= LARGEST_FORWARDED
-                if stores[buffer] == 1 and small and (top or not buffer.dtype.is_float):
-                    values[buffer] = stmt.value
-                elif stores[buffer] == 1 and _hoisted_read(stmt, stmts, stores):
+                if (stores[buffer] == 1 and small and (top or not buffer.dtype.is_float)) or (
+                    stores[buffer] == 1 and _hoisted_read(stmt, stmts, stores)
+                ):
                     values[buffer] = stmt.value
         return tuple(result)
 

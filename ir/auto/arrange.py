@@ -72,10 +72,18 @@ class Arrangement:
             nested = chain(loop)
             inner = [stmt for stmt in loop.body if any(loops([stmt]))]
             if not loop.independent:
-                yield from (("reorder", other.var, loop.var) for other in nested[1:] if other.independent and other.kind == "serial")
+                yield from (
+                    ("reorder", other.var, loop.var)
+                    for other in nested[1:]
+                    if other.independent and other.kind == "serial"
+                )
                 if len(inner) > 1 and not any(step.independent for step in around):
                     yield "alternate", loop.var
-            elif nested[1:] and nested[1].independent and any(is_static(e) and loop.var in e.free for e in expressions(nested[1])):
+            elif (
+                nested[1:]
+                and nested[1].independent
+                and any(is_static(e) and loop.var in e.free for e in expressions(nested[1]))
+            ):
                 yield "reorder", nested[1].var, loop.var  # makes a triangle a guarded rectangle
             if len(loop.body) > 1 and any(self._is_band(stmt) for stmt in inner):
                 yield "distribute", loop.var
@@ -91,13 +99,25 @@ class Arrangement:
             producer = producer_of(buffer.name, body)
         except Refusal:
             return
-        read = [access for access in accesses_to(buffer, body) if not any(loop.var in producer.variables for loop in access.loops)]
+        read = [
+            access
+            for access in accesses_to(buffer, body)
+            if not any(loop.var in producer.variables for loop in access.loops)
+        ]
         if not read or len({access.position for access in read}) > 1 or any(map(bound_by_hand, body)):
             return
         if any(other in uses(producer.body) for other in self.fused):
             return
-        outer = len([loop for loop in accesses_to(buffer, body)[0].loops if loop.var not in producer.variables and loop in read[0].loops])
-        repeats = sum(self._runs(access.loops[outer:]) for access in {a.load: a for a in read}.values()) / sizes.count(buffer)
+        outer = len(
+            [
+                loop
+                for loop in accesses_to(buffer, body)[0].loops
+                if loop.var not in producer.variables and loop in read[0].loops
+            ]
+        )
+        repeats = sum(self._runs(access.loops[outer:]) for access in {a.load: a for a in read}.values()) / sizes.count(
+            buffer
+        )
         cost = sizes.work(producer.body)
         if repeats <= 1.05 or (len(producer.body) == 1 and not any(loops(producer.body)) and repeats <= 3):
             self.attempt("inline", buffer)
@@ -116,7 +136,10 @@ class Arrangement:
             producer = producer_of(buffer.name, self.state.body)
             body: Body = inline(nest.body, nest.facts.along(nest.band), producer)
             fresh = {loop.var for loop in loops(body)} - nest.inner.keys()
-            body = transform(body, lambda s, fresh=fresh: (replace(s, kind="unroll") if isinstance(s, For) and s.var in fresh else s,))  # type: ignore[misc]
+            body = transform(
+                body,
+                lambda s, fresh=fresh: (replace(s, kind="unroll") if isinstance(s, For) and s.var in fresh else s,),
+            )  # type: ignore[misc]
             self.sizes.note(body)
             nest = Nest(nest.band, body, nest.facts, nest.sizes, [*nest.fused, buffer])
         return nest

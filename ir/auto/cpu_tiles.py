@@ -56,7 +56,11 @@ class CpuTiles:
         strided = abs(ref.strides[inner.long.var]) > ref.footprint({**cells, **inner.unrolled})[1] * 2 + 8
         ragged = ref.strides[lane] == 1 and nest.sizes.alignment(self.loops[0].stop - self.loops[0].start) % cells[lane]
         narrow = ref.buffer.dtype.is_float and ref.bytes < 4
-        return "global" if reuse >= (2 if gathered else LEAST_REUSE) and (gathered or strided or ragged or narrow) else None
+        return (
+            "global"
+            if reuse >= (2 if gathered else LEAST_REUSE) and (gathered or strided or ragged or narrow)
+            else None
+        )
 
     def cost(self, point: Point) -> float:
         nest, lane = self.nest, self.axes[0]
@@ -72,8 +76,18 @@ class CpuTiles:
             packed, stride = self.placement(ref, cells, inner), ref.strides[lane]
             elements, run = ref.footprint({**cells, **inner.unrolled})
             count = ref.footprint({**vectors, **inner.unrolled})[0]
-            count += (ref.count * prod(n for v, n in {**vectors, **inner.unrolled}.items() if ref.strides.get(v)) - count) * cut
-            each = 1 if packed or not stride else self.lanes * 1.5 if stride != 1 else 1 if ref.alignment % self.lanes == 0 else 1.7
+            count += (
+                ref.count * prod(n for v, n in {**vectors, **inner.unrolled}.items() if ref.strides.get(v)) - count
+            ) * cut
+            each = (
+                1
+                if packed or not stride
+                else self.lanes * 1.5
+                if stride != 1
+                else 1
+                if ref.alignment % self.lanes == 0
+                else 1.7
+            )
             loading += inner.repeats(ref) * count * each
             if inner.streams(ref):
                 operands.append(ref.footprint(vectors)[0])
@@ -84,7 +98,10 @@ class CpuTiles:
             elif packed:
                 operands += [count] * 2
             else:
-                streamed += elements * ref.bytes * (1 + 32 / (run * ref.bytes) * (stride != 1)) / 16 + max(elements / run - 12, 0) * 4
+                streamed += (
+                    elements * ref.bytes * (1 + 32 / (run * ref.bytes) * (stride != 1)) / 16
+                    + max(elements / run - 12, 0) * 4
+                )
         registers = (nest.state * area if inner.long or nest.fused else area) + sum(sorted(operands)[:-1]) + 2
         stretch = (work + loading) / turns
         if area > 1 and (registers > 2 * available or stretch > LONGEST_BODY * 2):
@@ -100,7 +117,9 @@ class CpuTiles:
         cells = vectors | {lane: vectors[lane] * self.lanes}
         places = {ref: place for ref in nest.references if (place := self.placement(ref, cells, inner))}
         order = self.axes[::-1]
-        if any(inner.streams(ref) and ref.strides[lane] and 0 in map(ref.strides.get, self.axes) for ref in nest.references):
+        if any(
+            inner.streams(ref) and ref.strides[lane] and 0 in map(ref.strides.get, self.axes) for ref in nest.references
+        ):
             order = [lane, *order[:-1]]  # the other loops pass over one panel, which stays in the cache
         tiles = {var: ceil(nest.trips(var) / cells[var]) for var in order}
         work = arithmetic(nest, vectors) + 4 * len(nest.references) * prod(vectors.values())
@@ -128,4 +147,9 @@ class CpuTiles:
             script.stage(buffer, innermost, "local")
         for ref, place in places.items():
             along = None if nest.alone(ref) else nest.telling(ref, (var for var in self.axes if cells[var] > 1))
-            script.stage(ref.buffer, blocks[0] if place == "global" else innermost, place, *([*pieces[along].values()][-1:] if along else ()))
+            script.stage(
+                ref.buffer,
+                blocks[0] if place == "global" else innermost,
+                place,
+                *([*pieces[along].values()][-1:] if along else ()),
+            )

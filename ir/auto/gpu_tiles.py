@@ -35,7 +35,12 @@ class Tiling:
     @property
     def steps(self) -> int:
         rolled = [loop for loop in self.inner.nest.hot if loop.var not in self.inner.unrolled]
-        return prod(map(self.inner.nest.trips, rolled[:-1])) * ceil(self.inner.nest.trips(rolled[-1]) / self.chunk / self.parts) if rolled else 1
+        return (
+            prod(map(self.inner.nest.trips, rolled[:-1]))
+            * ceil(self.inner.nest.trips(rolled[-1]) / self.chunk / self.parts)
+            if rolled
+            else 1
+        )
 
 
 class GpuTiles:
@@ -44,8 +49,12 @@ class GpuTiles:
         self.axes = [loop.var for loop in nest.axes]
         self.inners = [Inner.of(nest, depth) for depth in range(len(unrollable(nest)) + 1)]
         self.sums = partial_sums(nest, nest.hot[0]) if nest.hot else []
-        self.memory = sum({ref.buffer: nest.traffic(ref) for ref in nest.references}.values()) / MEMORY_RATE / target.units
-        self.widest = lanes_for(target, min((ref.bytes for ref in nest.references if ref.strides[self.axes[0]] == 1), default=4))
+        self.memory = (
+            sum({ref.buffer: nest.traffic(ref) for ref in nest.references}.values()) / MEMORY_RATE / target.units
+        )
+        self.widest = lanes_for(
+            target, min((ref.bytes for ref in nest.references if ref.strides[self.axes[0]] == 1), default=4)
+        )
 
     def options(self) -> Iterator[Callable[[Script], None]]:
         nest, count = self.nest, len(self.axes)
@@ -61,7 +70,14 @@ class GpuTiles:
         ]
 
         def start(threads: Point, cells: Point) -> Point:
-            return (*(*threads, *[1] * count)[:count], *(*cells, *[1] * count)[:count], self.widest, 16, 1, len(self.inners))
+            return (
+                *(*threads, *[1] * count)[:count],
+                *(*cells, *[1] * count)[:count],
+                self.widest,
+                16,
+                1,
+                len(self.inners),
+            )
 
         first = min(extents[0][0], 256)
         starts = [start((first, 256 // first), (self.widest,))]
@@ -85,7 +101,9 @@ class GpuTiles:
                 wanted = strided and any(ref.strides[var] == 1 and threads[var] * cells[var] >= 8 for var in self.axes)
             along = self.nest.telling(ref, (var for var in self.axes if cells[var] % 4 == 0 and inner.long))
             if not self.nest.alone(ref) and inner.long:
-                along = along or self.nest.telling(ref, [*(var for var in self.axes if threads[var] > 1), inner.long.var])
+                along = along or self.nest.telling(
+                    ref, [*(var for var in self.axes if threads[var] > 1), inner.long.var]
+                )
             if wanted and ref.affine and not ref.written and (along or not inner.long or self.nest.alone(ref)):
                 tiling.staged[ref] = along
         return tiling
@@ -117,7 +135,12 @@ class GpuTiles:
             copied, run = ref.footprint(block)
             spread, row = ref.footprint(warp)
             if ref in tiling.staged:
-                wide = 4 if (along := tiling.staged[ref]) and cells.get(along, 4) % 4 == 0 or (ref.strides[lane] == 1 and tiling.vector == 4) else 1
+                wide = (
+                    4
+                    if ((along := tiling.staged[ref]) and cells.get(along, 4) % 4 == 0)
+                    or (ref.strides[lane] == 1 and tiling.vector == 4)
+                    else 1
+                )
                 rounds = repeats / block[inner.long.var] if inner.long else 1
                 each = ceil(copied / size / 4) * 4 if run % 4 == 0 else ceil(copied / size)
                 instructions = repeats * elements / wide
@@ -132,15 +155,27 @@ class GpuTiles:
                 loading += instructions * spread / row * (ceil(row * ref.bytes / 128) + (ref.alignment % 32 > 0) / 2)
                 rounds = repeats / block[inner.long.var] if inner.long and inner.streams(ref) else repeats
                 held = area * prod(inner.unrolled.values()) > elements / ref.count or ref.count > 1
-                registers += 0 if ref.written and nest.hot else min(elements, 24) if not held else elements * (0.6 if inner.streams(ref) or not inner.long else 1)
+                registers += (
+                    0
+                    if ref.written and nest.hot
+                    else min(elements, 24)
+                    if not held
+                    else elements * (0.6 if inner.streams(ref) or not inner.long else 1)
+                )
             issue += instructions * (1 if ref in tiling.staged else 1.5)
             ragged = tiling.vector / wide if ref.written and ref.strides[lane] == 1 else 1  # stores that leave gaps
             cache += rounds * copied * ref.bytes * (ragged + (16 if chunked else 96) / (run * ref.bytes))
-            waiting += 0 if ref.written else copied * ref.bytes / (block[inner.long.var] / 4 if inner.long and not chunked else 1)
+            waiting += (
+                0
+                if ref.written
+                else copied * ref.bytes / (block[inner.long.var] / 4 if inner.long and not chunked else 1)
+            )
         stretch = issue / (tiling.steps * tiling.chunk if inner.long else 1)
         if registers > MOST_REGISTERS.get(self.target.vendor, 176) and area > 1:
             return inf
-        if shared > min(SHARED_BYTES, self.target.shared_bytes) or (stretch > LONGEST_BODY and (area > 1 or inner.unrolled) and point[-1] > 1):
+        if shared > min(SHARED_BYTES, self.target.shared_bytes) or (
+            stretch > LONGEST_BODY and (area > 1 or inner.unrolled) and point[-1] > 1
+        ):
             return inf
         warps = ceil(size / WARP)
         blocks = prod(ceil(nest.trips(var) / block[var]) for var in self.axes) * tiling.parts
@@ -153,12 +188,21 @@ class GpuTiles:
         hidden = busy / (busy + 0.7 + 6 / independent + (1 if resident == 1 and tiling.staged else 0))
         compute = turns * (((issue * warps / 4) ** 3 + (loading * warps) ** 3) ** (1 / 3) / hidden + 40)
         flight = resident * max(waiting, size * 4)
-        moving = (self.memory**3 + (turns * cache / CACHE_RATE) ** 3) ** (1 / 3) * (1 + (0 if chunked and resident > 1 else 6000) / flight)
+        moving = (self.memory**3 + (turns * cache / CACHE_RATE) ** 3) ** (1 / 3) * (
+            1 + (0 if chunked and resident > 1 else 6000) / flight
+        )
         moving *= 1 + 0.3 * resident / turns  # the first and last blocks do not keep the memory busy
-        combining = 3 * LAUNCH + nest.points * tiling.parts * len(self.sums) * 10 / CACHE_RATE / self.target.units + 60 * tiling.parts
+        combining = (
+            3 * LAUNCH
+            + nest.points * tiling.parts * len(self.sums) * 10 / CACHE_RATE / self.target.units
+            + 60 * tiling.parts
+        )
         unneeded = (tiling.chunk != 16) * (not chunked) * 0.01 + stretch / 20000 + 0.02 * (size > 256)
         unneeded += 0.2 * (len(self.inners) - point[-1])
-        return float(((compute**3 + moving**3) ** (1 / 3) + combining * (tiling.parts > 1)) * (1 + unneeded + (point[-4] != tiling.vector) * 1e-4))
+        return float(
+            ((compute**3 + moving**3) ** (1 / 3) + combining * (tiling.parts > 1))
+            * (1 + unneeded + (point[-4] != tiling.vector) * 1e-4)
+        )
 
     def write(self, tiling: Tiling, script: Script) -> None:
         nest, inner, lane = self.nest, tiling.inner, self.axes[0]
@@ -167,7 +211,9 @@ class GpuTiles:
             cells = tiling.cells[var]
             near = 4 if var in tiling.staged.values() and cells % 4 == 0 else tiling.vector if var is lane else cells
             pieces[var] = script.split(var, v=cells // near, t=tiling.threads[var], i=near)
-        blocks, threads, far, near_loops = ([found[part] for found in pieces.values() if part in found] for part in "btvi")
+        blocks, threads, far, near_loops = (
+            [found[part] for found in pieces.values() if part in found] for part in "btvi"
+        )
         rolled = [loop.var for loop in nest.hot if loop.var not in inner.unrolled]
         if tiling.parts > 1:
             share = ceil(nest.trips(rolled[0]) / tiling.parts / tiling.chunk) * tiling.chunk
@@ -184,9 +230,13 @@ class GpuTiles:
         thread = (blocks + threads)[-1]
         for buffer in nest.fused:
             script.add("compute_at", buffer, thread)
-        for buffer in dict.fromkeys([*accumulated(nest), *(self.sums if tiling.parts > 1 else ()), *self._held(tiling)]):
+        for buffer in dict.fromkeys(
+            [*accumulated(nest), *(self.sums if tiling.parts > 1 else ()), *self._held(tiling)]
+        ):
             script.stage(buffer, thread, "local")
-        stretch = arithmetic(nest, tiling.cells) / prod(nest.trips(loop) for loop in nest.hot if loop.var not in inner.unrolled)
+        stretch = arithmetic(nest, tiling.cells) / prod(
+            nest.trips(loop) for loop in nest.hot if loop.var not in inner.unrolled
+        )
         unrolled = max((n for n in (1, 2, 4, 8, 16) if n * stretch <= LONGEST_BODY / 2), default=1)
         if not inner.long or not nest.regular:
             for buffer in dict.fromkeys(ref.buffer for ref in tiling.staged):
@@ -197,7 +247,9 @@ class GpuTiles:
         else:
             self._write_chunks(tiling, script, rolled, min(unrolled, tiling.chunk), pieces)
 
-    def _write_chunks(self, tiling: Tiling, script: Script, rolled: list[Var], unrolled: int, pieces: dict[Var, dict[str, Var]]) -> None:
+    def _write_chunks(
+        self, tiling: Tiling, script: Script, rolled: list[Var], unrolled: int, pieces: dict[Var, dict[str, Var]]
+    ) -> None:
         parts = script.split(rolled[-1], "o", i=tiling.chunk // unrolled, u=unrolled)
         perfect = [loop.var for loop in chain(self.nest.hot[0])[: len(rolled)] if self.nest.exact(loop)]
         steps = script.fuse([*rolled[:-1], parts["o"]]) if rolled[:-1] == perfect[: len(rolled) - 1] else parts["o"]
@@ -217,7 +269,13 @@ class GpuTiles:
         def held(ref: Reference) -> bool:
             fixed = all(var in tiling.inner.unrolled or not ref.strides[var] for var in ref.loops)
             own_rows = ref.strides[self.axes[0]] != 1 and any(ref.strides[var] == 1 for var in ref.loops)
-            return fixed and ref.affine and not ref.written and (own_rows or (bool(tiling.inner.long) and bool(ref.loops)))
+            return (
+                fixed and ref.affine and not ref.written and (own_rows or (bool(tiling.inner.long) and bool(ref.loops)))
+            )
 
         nest = self.nest
-        return [ref.buffer for ref in nest.references if held(ref) and ref not in tiling.staged and nest.alone(ref) and not nest.fused]
+        return [
+            ref.buffer
+            for ref in nest.references
+            if held(ref) and ref not in tiling.staged and nest.alone(ref) and not nest.fused
+        ]

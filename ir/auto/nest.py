@@ -21,7 +21,18 @@ from ..walk import breaks, declared, expressions, is_static, loops, statements, 
 TYPICAL_SIZE = 1024
 TYPICAL_TRIPS = 24  # of a loop whose length depends on data
 SCATTERED = 1 << 12  # the stride of an index that is not affine
-COSTS = {"div": 8, "sqrt": 8, "rsqrt": 2, "floordiv": 8, "mod": 8, "pow": 40, "neg": 0, "abs": 0.2, "cast": 0.5, "mul": 0.5}
+COSTS = {
+    "div": 8,
+    "sqrt": 8,
+    "rsqrt": 2,
+    "floordiv": 8,
+    "mod": 8,
+    "pow": 40,
+    "neg": 0,
+    "abs": 0.2,
+    "cast": 0.5,
+    "mul": 0.5,
+}
 COSTS |= dict.fromkeys("exp exp2 expm1 log log2 log1p sin cos tan asin acos atan2 tanh erf".split(), 14)
 Extents = Mapping[Var, int]
 
@@ -30,9 +41,15 @@ class Estimates:
     """Numbers for a kernel's symbols: exact where sizes are fixed, and typical elsewhere."""
 
     def __init__(self, kernel: Kernel, sizes: Sizes) -> None:
-        self.exact_values: dict[Var, Expr] = {v: Const(sizes.fixed[v.name]) for v in kernel.sizes if v.name in sizes.fixed}
-        self.multiples: dict[Var, Expr] = {v: v * sizes.multiples.get(v.name, 1) for v in kernel.sizes} | self.exact_values
-        self.values: dict[Var, Expr] = {v: Const(sizes.hints.get(v.name, TYPICAL_SIZE)) for v in kernel.sizes} | self.exact_values
+        self.exact_values: dict[Var, Expr] = {
+            v: Const(sizes.fixed[v.name]) for v in kernel.sizes if v.name in sizes.fixed
+        }
+        self.multiples: dict[Var, Expr] = {
+            v: v * sizes.multiples.get(v.name, 1) for v in kernel.sizes
+        } | self.exact_values
+        self.values: dict[Var, Expr] = {
+            v: Const(sizes.hints.get(v.name, TYPICAL_SIZE)) for v in kernel.sizes
+        } | self.exact_values
         self.trips: dict[Var, int] = {}
         self.note(kernel.body)
 
@@ -62,7 +79,11 @@ class Estimates:
     def work(self, body: Body) -> int:
         """How many statements run."""
         return sum(
-            prod(self.trips.get(s.var, 1) if isinstance(s, For) else TYPICAL_TRIPS for s in path if not isinstance(s, Expr))
+            prod(
+                self.trips.get(s.var, 1) if isinstance(s, For) else TYPICAL_TRIPS
+                for s in path
+                if not isinstance(s, Expr)
+            )
             for stmt, path in placed(body)
             if not isinstance(stmt, For | While | If)
         )
@@ -116,7 +137,9 @@ class Nest:
         band: list[For] = []
         body: Body = (stmt,)
         for loop in chain(stmt):
-            regular = not band or all(is_static(end) and end.free.isdisjoint(x.var for x in band) for end in expressions(loop))
+            regular = not band or all(
+                is_static(end) and end.free.isdisjoint(x.var for x in band) for end in expressions(loop)
+            )
             if not (loop.independent and loop.kind in ("serial", "parallel") and regular and loop.span):
                 break
             band.append(loop)
@@ -145,7 +168,8 @@ class Nest:
     def regular(self) -> bool:
         """Whether neighbouring points run the same inner iterations, so that they can share a register tile."""
         return not any(
-            isinstance(stmt, While) or (isinstance(stmt, For) and (breaks(stmt.body) or not all(map(is_static, expressions(stmt)))))
+            isinstance(stmt, While)
+            or (isinstance(stmt, For) and (breaks(stmt.body) or not all(map(is_static, expressions(stmt)))))
             for stmt in statements(self.body)
         )
 
@@ -183,7 +207,9 @@ class Nest:
                 alignment = gcd(sizes.alignment(extent) if n else 0, *starts, *(offsets if written else ()))
             row *= size
         count = len({access.load for access in found})
-        return Reference(first.buffer, tuple(axes), strides, tuple(x.var for x in first.loops), written, affine, alignment, count)
+        return Reference(
+            first.buffer, tuple(axes), strides, tuple(x.var for x in first.loops), written, affine, alignment, count
+        )
 
     @cached_property
     def hot(self) -> list[For]:
@@ -217,13 +243,22 @@ class Nest:
         kept = {a.load: a.buffer for a in accesses(self.hot[0].body) if a.write and self.hot[0].var not in a.load.free}
         inside = declared(self.hot[-1].body)
         own = declared(self.body)
-        return max(1, sum((self.sizes.count(b) if b in own else 1) * max(b.dtype.bytes // 4, 1) for b in kept.values() if b not in inside))
+        return max(
+            1,
+            sum(
+                (self.sizes.count(b) if b in own else 1) * max(b.dtype.bytes // 4, 1)
+                for b in kept.values()
+                if b not in inside
+            ),
+        )
 
     @cached_property
     def bordered(self) -> set[Var]:
         """The band's variables that a guard in the hottest loops depends on."""
         axes = {loop.var for loop in self.band}
-        tests = (part for stmt in statements(self.hot[:1]) if isinstance(stmt, If) for part in conjuncts(stmt.condition))
+        tests = (
+            part for stmt in statements(self.hot[:1]) if isinstance(stmt, If) for part in conjuncts(stmt.condition)
+        )
         return {var for test in tests if is_static(test) for var in axes & test.free}
 
     @cached_property
@@ -233,7 +268,9 @@ class Nest:
     def telling(self, reference: Reference, choices: Iterable[Var]) -> Var | None:
         """The first of some loops that moves a reference, and no other reference to its tensor."""
         others = [ref for ref in self.references if ref.buffer is reference.buffer and ref is not reference]
-        return next((v for v in choices if reference.strides.get(v) and not any(ref.strides.get(v) for ref in others)), None)
+        return next(
+            (v for v in choices if reference.strides.get(v) and not any(ref.strides.get(v) for ref in others)), None
+        )
 
     def alone(self, reference: Reference) -> bool:
         return sum(ref.buffer is reference.buffer for ref in self.references) == 1
@@ -255,7 +292,9 @@ class Nest:
         """The band, from the loop that suits the lanes best to the one that suits them least."""
 
         def rank(loop: For) -> tuple[float, float]:
-            spread = sum(abs(ref.strides[loop.var]) * self.traffic(ref) * (2 if ref.written else 1) for ref in self.references)
+            spread = sum(
+                abs(ref.strides[loop.var]) * self.traffic(ref) * (2 if ref.written else 1) for ref in self.references
+            )
             return self.lane_cost(loop.var) if self.trips(loop) > 1 else float("inf"), spread
 
         return sorted(self.band[::-1], key=rank)

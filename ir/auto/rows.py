@@ -34,15 +34,27 @@ def sweeps(nest: Nest, body: Body) -> list[Sweep]:
     found: list[Sweep] = []
     for stmt in body:
         deeper = [sweep for part in bodies(stmt) for sweep in sweeps(nest, part)]
-        if not isinstance(stmt, For) or stmt.kind not in ("serial", "parallel") or not stmt.span or nest.trips(stmt) < 2:
+        if (
+            not isinstance(stmt, For)
+            or stmt.kind not in ("serial", "parallel")
+            or not stmt.span
+            or nest.trips(stmt) < 2
+        ):
             found += deeper
             continue
         own = nest.loop_class(stmt)
         if own.kind == "ordered":
             found += deeper
-        elif len(deeper) == 1 and deeper[0].trips < 2048 and chain(stmt)[1:2] == deeper[0].loops[:1] and _joinable(nest, stmt, own, deeper[0]):
+        elif (
+            len(deeper) == 1
+            and deeper[0].trips < 2048
+            and chain(stmt)[1:2] == deeper[0].loops[:1]
+            and _joinable(nest, stmt, own, deeper[0])
+        ):
             found.append(Sweep([stmt, *deeper[0].loops], own, nest.trips(stmt) * deeper[0].trips))
-        elif deeper and all(_rank(nest, sweep.loops[-1].var, sweep.trips) < _rank(nest, stmt.var, nest.trips(stmt)) for sweep in deeper):
+        elif deeper and all(
+            _rank(nest, sweep.loops[-1].var, sweep.trips) < _rank(nest, stmt.var, nest.trips(stmt)) for sweep in deeper
+        ):
             found += deeper
         else:
             found.append(Sweep([stmt], own, nest.trips(stmt)))
@@ -57,7 +69,11 @@ def _joinable(nest: Nest, outer: For, own: LoopClass, inner: Sweep) -> bool:
     """Whether two loops do the same thing, over memory that runs on from one to the other."""
     first = inner.loops[0]
     extent = nest.exact(first)
-    alike = own.kind == inner.found.kind and (own.reductions, own.scatters, own.scans) == (inner.found.reductions, inner.found.scatters, inner.found.scans)
+    alike = own.kind == inner.found.kind and (own.reductions, own.scatters, own.scans) == (
+        inner.found.reductions,
+        inner.found.scatters,
+        inner.found.scans,
+    )
     regular = all(is_static(end) and outer.var not in end.free for end in expressions(first))
     moving = [ref for ref in nest.references if first.var in ref.strides and ref.affine]
     dense = all(ref.strides[outer.var] == ref.strides[first.var] * (extent or nest.trips(first)) for ref in moving)
@@ -80,7 +96,11 @@ class Rows:
 
     def options(self) -> Iterator[Callable[[Script], None]]:
         if self.target.kind == "cpu":
-            together = self.nest.regular and self.nest.points >= 16 * self.target.units and not any(s.found.scans for s in self.sweeps)
+            together = (
+                self.nest.regular
+                and self.nest.points >= 16 * self.target.units
+                and not any(s.found.scans for s in self.sweeps)
+            )
             for rows in ((4, 2, 1, 8) if len(self.sweeps) == 1 else (1, 2)) if together else (1,):
                 yield partial(self._write_cpu, rows)
             return
@@ -89,7 +109,9 @@ class Rows:
         busy = self.target.units * 1024 / self.nest.points  # lanes a row at which the device is full
         lanes = min(most if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, busy), 1))
         lanes = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
-        choices = combinations([1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * vectors] or [1], (128, 256, 64), (4, 8, 2, 16))
+        choices = combinations(
+            [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * vectors] or [1], (128, 256, 64), (4, 8, 2, 16)
+        )
 
         def distance(choice: tuple[int, ...]) -> float:
             return abs(log2(choice[0] / lanes)) + abs(log2(choice[1] / 128)) * 1.1 + abs(log2(choice[2] / 4)) * 1.2
@@ -102,23 +124,35 @@ class Rows:
         refs = [ref for ref in nest.references if ref.strides.get(var) == 1]
         if not refs or any(True for _ in loops(sweep.loops[-1].body)):
             return 1
-        starts = [ref.alignment for ref in refs] if len(sweep.loops) == 1 else [nest.sizes.alignment(product(x.stop - x.start for x in sweep.loops))]
+        starts = (
+            [ref.alignment for ref in refs]
+            if len(sweep.loops) == 1
+            else [nest.sizes.alignment(product(x.stop - x.start for x in sweep.loops))]
+        )
         return gcd(lanes_for(self.target, min(ref.bytes for ref in refs)), *starts)
 
     def _held(self, lanes: int) -> list[Buffer]:
         """The inputs that several sweeps read alike, if a thread's share of a row fits in its registers."""
         nest = self.nest
-        if len({s.trips for s in self.sweeps}) > 1 or self.longest > lanes * MOST_HELD or not all(nest.exact(x) for s in self.sweeps for x in s.loops):
+        if (
+            len({s.trips for s in self.sweeps}) > 1
+            or self.longest > lanes * MOST_HELD
+            or not all(nest.exact(x) for s in self.sweeps for x in s.loops)
+        ):
             return []
         uses: dict[Buffer, list[bool]] = {}
         for ref in nest.references:
             swept = any([x.var for x in sweep.loops] == list(ref.loops) for sweep in self.sweeps)
-            uses.setdefault(ref.buffer, []).append(swept and ref.count == 1 and not ref.written and ref.strides[ref.loops[-1]] == 1)
+            uses.setdefault(ref.buffer, []).append(
+                swept and ref.count == 1 and not ref.written and ref.strides[ref.loops[-1]] == 1
+            )
         return [buffer for buffer, alike in uses.items() if len(alike) > 1 and all(alike)]
 
     def _bins(self, sweep: Sweep) -> list[Buffer]:
         sizes = self.nest.sizes
-        small = (b for b in sweep.found.scatters if 0 < (sizes.exact(product(b.shape)) or 0) * b.dtype.bytes <= LARGEST_BINS)
+        small = (
+            b for b in sweep.found.scatters if 0 < (sizes.exact(product(b.shape)) or 0) * b.dtype.bytes <= LARGEST_BINS
+        )
         return sorted((b for b in small if sizes.count(b) * 16 <= sweep.trips), key=lambda buffer: buffer.name)
 
     def _outermost(self, sweep: Sweep) -> bool:
@@ -131,8 +165,14 @@ class Rows:
         nest = self.nest
         blocks = [loop.var for loop in nest.axes[::-1]]
         wanted = self.target.units * depth * 512 // max(lanes, threads)  # blocks that fill the device
-        spread = nest.points * lanes < self.target.units * 256 and self.longest >= lanes * 64 and all(map(self._outermost, self.sweeps))
-        together = all(map(self._outermost, self.sweeps)) or len(self.sweeps) == 1 and self.sweeps[0].loops[0] in nest.body
+        spread = (
+            nest.points * lanes < self.target.units * 256
+            and self.longest >= lanes * 64
+            and all(map(self._outermost, self.sweeps))
+        )
+        together = all(map(self._outermost, self.sweeps)) or (
+            len(self.sweeps) == 1 and self.sweeps[0].loops[0] in nest.body
+        )
         rows = min(threads // lanes, nest.trips(blocks[-1])) if blocks and together and not spread else 1
         row = blocks[-1:]
         if rows > 1:
@@ -144,11 +184,19 @@ class Rows:
         for sweep in self.sweeps:
             width = self._width(sweep)
             var = script.fuse([loop.var for loop in sweep.loops])
-            own = depth if sweep.found.scans and sweep.trips >= lanes * width * depth else 1  # vectors in a row, in one thread
+            own = (
+                depth if sweep.found.scans and sweep.trips >= lanes * width * depth else 1
+            )  # vectors in a row, in one thread
             turns = ceil(sweep.trips / (lanes * width * own))
             share = max(ceil(turns * nest.points / wanted), 1) if spread and not sweep.found.scans else 1
-            unrolled = 1 if held or sweep.found.scans or any(loops(sweep.loops[-1].body)) else min(depth, 1 << (share if spread else turns).bit_length() - 1)
-            parts = script.split(var, "b" if spread else "o", s=ceil(share / unrolled), u=unrolled, t=lanes, v=own, i=width)
+            unrolled = (
+                1
+                if held or sweep.found.scans or any(loops(sweep.loops[-1].body))
+                else min(depth, 1 << (share if spread else turns).bit_length() - 1)
+            )
+            parts = script.split(
+                var, "b" if spread else "o", s=ceil(share / unrolled), u=unrolled, t=lanes, v=own, i=width
+            )
             for part, directive in {"b": ["bind", "block.x"], "t": ["bind", "thread.x"], "i": ["vectorize"]}.items():
                 if part in parts:
                     script.add(directive[0], parts[part], *directive[1:])
@@ -172,7 +220,11 @@ class Rows:
                 script.add("bind", parts["v"], "vthread")
         script.bind_blocks(blocks)
         for sweep in self.sweeps:
-            var = script.fuse([loop.var for loop in sweep.loops]) if len(sweep.loops) > 1 and (sweep.found.kind != "parallel" or spread) else sweep.loops[-1].var
+            var = (
+                script.fuse([loop.var for loop in sweep.loops])
+                if len(sweep.loops) > 1 and (sweep.found.kind != "parallel" or spread)
+                else sweep.loops[-1].var
+            )
             refs = [ref for ref in nest.references if sweep.loops[-1].var in ref.loops]
             scalar = sweep.found.scatters or not all(ref.affine for ref in refs)
             lanes = 1 if scalar or sweep.trips < 8 else cpu_lanes(nest, self.target, sweep.trips)

@@ -28,7 +28,11 @@ def proposals(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[tuple[Di
     arranged = Arrangement(Scheduling(kernel, target), Estimates(kernel, sizes))
     arranged.arrange()
     body = arranged.state.body
-    nests = [nest for nest in _nests(body, arranged.state.facts, arranged.sizes, target) if writes(nest.body).isdisjoint(arranged.fused)]
+    nests = [
+        nest
+        for nest in _nests(body, arranged.state.facts, arranged.sizes, target)
+        if writes(nest.body).isdisjoint(arranged.fused)
+    ]
     streams = [_options(arranged.as_fused(nest), target) for nest in nests]
     best: list[Option] = []
     seen: set[tuple[Directive, ...]] = set()
@@ -84,10 +88,14 @@ def _options(nest: Nest, target: Target) -> Iterator[Option]:
         yield from tiles
         return
     traffic = sum({ref.buffer: nest.traffic(ref) for ref in nest.references}.values())
-    reused = nest.points * nest.sizes.work(nest.hot[:1]) * 4 >= 6 * traffic and nest.points >= 64 and len(rows.sweeps) == 1
+    reused = (
+        nest.points * nest.sizes.work(nest.hot[:1]) * 4 >= 6 * traffic and nest.points >= 64 and len(rows.sweeps) == 1
+    )
     few = nest.points < (target.units * 2 if target.kind == "cpu" else 64) and rows.longest > nest.points
     across = nest.lane_cost(nest.axes[0].var) + traffic * (not nest.regular)
-    sweeping = few or (not reused and rows.longest >= 12 and rows.cost + traffic * max(0, 16 / rows.longest - 1) < across)
+    sweeping = few or (
+        not reused and rows.longest >= 12 and rows.cost + traffic * max(0, 16 / rows.longest - 1) < across
+    )
     first, second = (rows.options(), tiles) if sweeping else (tiles, rows.options())
     for turn, option in enumerate(first):
         yield option

@@ -15,7 +15,9 @@ def ladder(extent: int, most: int, exact: bool, extra: Iterable[int] = ()) -> li
     return sorted(steps | {n for n in extra if n <= min(most, extent)})
 
 
-def ranked(ladders: Sequence[Sequence[int]], starts: Iterable[Point], cost: Callable[[Point], float]) -> Iterator[Point]:
+def ranked(
+    ladders: Sequence[Sequence[int]], starts: Iterable[Point], cost: Callable[[Point], float]
+) -> Iterator[Point]:
     """Descends from each start to a minimum, then gives every point reachable from those, cheapest first."""
     known: dict[Point, float] = {}
 
@@ -30,19 +32,28 @@ def ranked(ladders: Sequence[Sequence[int]], starts: Iterable[Point], cost: Call
         return near or ([v for v in ladders[n] if v > value][:1] if up else [v for v in ladders[n] if v < value][-1:])
 
     def single(point: Point) -> list[Point]:
-        return [(*point[:n], v, *point[n + 1 :]) for n in range(len(point)) for up in (True, False) for v in steps(point, n, up)]
+        return [
+            (*point[:n], v, *point[n + 1 :])
+            for n in range(len(point))
+            for up in (True, False)
+            for v in steps(point, n, up)
+        ]
 
     def double(point: Point) -> list[Point]:
         found = []
         for a, b in combinations(range(len(point)), 2):
             for up in (True, False):
-                for x, y in zip(steps(point, a, up)[-up or None :], steps(point, b, not up)[-(not up) or None :], strict=False):
+                for x, y in zip(
+                    steps(point, a, up)[-up or None :], steps(point, b, not up)[-(not up) or None :], strict=False
+                ):
                     found.append((*point[:a], x, *point[a + 1 : b], y, *point[b + 1 :]))
                     break
         return found
 
     for start in starts:
-        point = tuple(max(v for v in values if v <= max(wanted, values[0])) for values, wanted in zip(ladders, start, strict=True))
+        point = tuple(
+            max(v for v in values if v <= max(wanted, values[0])) for values, wanted in zip(ladders, start, strict=True)
+        )
         while price(best := min(single(point), key=price, default=point)) < price(point) or (
             price(best := min(double(point), key=price, default=point)) < price(point)
         ):

@@ -13,10 +13,14 @@ LARGE = 100_000  # statements
 
 
 def serial_warnings(kernel: Kernel, scheduled: Kernel, sizes: Sizes) -> list[str]:
-    spread = {loop.span for outer in loops(scheduled.body) if is_block(outer) or is_thread(outer) for loop in loops([outer])}
+    spread = {
+        loop.span for outer in loops(scheduled.body) if is_block(outer) or is_thread(outer) for loop in loops([outer])
+    }
     estimates, warnings = None, []
     for stmt in kernel.body:
-        if spread.isdisjoint(loop.span for loop in loops([stmt])) and any(not loop.independent for loop in loops([stmt])):
+        if spread.isdisjoint(loop.span for loop in loops([stmt])) and any(
+            not loop.independent for loop in loops([stmt])
+        ):
             estimates = estimates or Estimates(kernel, sizes)
             for loop, path in placed((stmt,)) if estimates.work((stmt,)) >= LARGE else ():
                 if isinstance(loop, For) and (found := classify(loop, Facts.of(kernel).along(path))).kind == "ordered":

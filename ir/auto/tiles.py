@@ -19,7 +19,12 @@ def unrollable(nest: Nest) -> list[For]:
     found: list[For] = []
     for loop in (loop for loop in nest.hot[::-1] if loop.kind != "unroll"):
         extent = nest.exact(loop)
-        if not nest.regular or extent is None or extent > LONGEST_UNROLLED or prod(map(nest.trips, [*found, loop])) > MOST_UNROLLED:
+        if (
+            not nest.regular
+            or extent is None
+            or extent > LONGEST_UNROLLED
+            or prod(map(nest.trips, [*found, loop])) > MOST_UNROLLED
+        ):
             break
         found.append(loop)
     return found
@@ -35,7 +40,10 @@ class Inner:
 
     @staticmethod
     def of(nest: Nest, depth: int) -> "Inner":
-        chosen = [*unrollable(nest)[:depth], *(loop for loop in nest.inner.values() if loop.kind == "unroll" or not loop.span)]
+        chosen = [
+            *unrollable(nest)[:depth],
+            *(loop for loop in nest.inner.values() if loop.kind == "unroll" or not loop.span),
+        ]
         unrolled = {loop.var: nest.trips(loop) for loop in chosen}
         return Inner(nest, unrolled, next((loop for loop in nest.hot[::-1] if loop.var not in unrolled), None))
 
@@ -71,14 +79,21 @@ def accumulated(nest: Nest) -> list[Buffer]:
         moving = prod(nest.trips(var) for var in ref.loops if ref.strides[var])
         fixed = all(nest.exact(nest.inner[var]) for var in ref.loops if ref.strides[var])
         repeated, small = found.get(ref.buffer, (False, True))
-        found[ref.buffer] = repeated or any(not ref.strides[var] for var in ref.loops), small and ref.affine and fixed and moving <= MOST_UNROLLED
+        found[ref.buffer] = (
+            repeated or any(not ref.strides[var] for var in ref.loops),
+            small and ref.affine and fixed and moving <= MOST_UNROLLED,
+        )
     return [buffer for buffer, (repeated, small) in found.items() if repeated and small]
 
 
 def partial_sums(nest: Nest, loop: For) -> list[Buffer]:
     """What a loop reduces into, if it can be cut into parts that run apart."""
     found = nest.loop_class(loop) if nest.regular and loop.kind == "serial" else None
-    if found is None or found.kind != "reduction" or any(not e.free.isdisjoint(x.var for x in nest.band) for e in (loop.start, loop.stop)):
+    if (
+        found is None
+        or found.kind != "reduction"
+        or any(not e.free.isdisjoint(x.var for x in nest.band) for e in (loop.start, loop.stop))
+    ):
         return []
     plain = all(isinstance((reductions_of(loop.body, b) or ([(None,)],))[0][0][0], Update) for b in found.reductions)
     return sorted(found.reductions, key=lambda buffer: buffer.name) if plain else []

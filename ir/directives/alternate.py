@@ -1,15 +1,13 @@
 """`alternate`: two tensors take turns, where a loop computes one from the other and copies it back."""
 
-from dataclasses import replace
-
 from ..analysis.accesses import Access, accesses_to
-from ..build import guarded, loop_over, negate, all_of
+from ..build import all_of, guarded, loop_over, negate
 from ..facts import Facts
 from ..linear import Linear, linear
 from ..nodes import ZERO, Body, Buffer, Expr, For, Load, Op, Store, Var
 from ..simplify import renew, simplify
 from ..types import I64
-from ..walk import breaks, declared, is_static, loops, rebuffer, statements, substitute_in, transform, uses, writes
+from ..walk import breaks, is_static, rebuffer, statements, substitute_in, writes
 from .refusal import Refusal
 
 
@@ -25,14 +23,19 @@ def alternate(loop: For, facts: Facts, temporary: set[Buffer]) -> tuple[Body, Bu
     box = _box(copied, loop.var)
     if new not in temporary or breaks(loop.body) or old in writes(step) or not produced:
         raise Refusal(f"{new.name} is not a scratch tensor that only {loop.var.name} computes from {old.name}")
-    if box is None or _box(produced[0], loop.var) != box or not produced[0].write or any(
-        access.load != produced[0].load or access.path[: len(box)] != produced[0].path for access in produced
+    if (
+        box is None
+        or _box(produced[0], loop.var) != box
+        or not produced[0].write
+        or any(access.load != produced[0].load or access.path[: len(box)] != produced[0].path for access in produced)
     ):
         raise Refusal(f"{loop.var.name} does not copy back just the box of {new.name} that it computes")
     if not all(map(is_static, (loop.start, loop.stop))):
         raise Refusal(f"the bounds of {loop.var.name} depend on data")
     cell = tuple(Var(f"{new.name}_{axis}") for axis in range(len(box)))
-    inside = all_of(test for var, (low, high) in zip(cell, box, strict=True) for test in (low.expr <= var, var < high.expr))
+    inside = all_of(
+        test for var, (low, high) in zip(cell, box, strict=True) for test in (low.expr <= var, var < high.expr)
+    )
     border = guarded([negate(inside)], (Store(new[cell], old[cell]),))
     for var, extent in reversed(list(zip(cell, new.shape, strict=True))):
         border = loop_over(var, extent, border, "parallel")
@@ -62,4 +65,6 @@ def _box(access: Access, time: Var) -> list[tuple[Linear, Linear]] | None:
             case _:
                 return None
     moving = {time, *(loop.var for loop in access.loops)}
-    return box if all(is_static(end.expr) and end.expr.free.isdisjoint(moving) for ends in box for end in ends) else None
+    return (
+        box if all(is_static(end.expr) and end.expr.free.isdisjoint(moving) for ends in box for end in ends) else None
+    )

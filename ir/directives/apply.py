@@ -144,7 +144,12 @@ class Scheduling:
                 self._mark(loop, axis, directive)
             case "parallel" | "unroll" | "vectorize", [Name() as loop], 0:
                 self._mark(loop, directive.name, directive)
-            case "stage", [Name(tensor), Name() as loop, Name("shared" | "local" | "global" as scope), *rest], 0 | 1 if len(names) == len(arguments) <= 4:
+            case "stage", [
+                Name(tensor),
+                Name() as loop,
+                Name("shared" | "local" | "global" as scope),
+                *rest,
+            ], 0 | 1 if len(names) == len(arguments) <= 4:
                 name = results[0].name if results else f"{tensor}_{scope}"
                 self._stage(directive, tensor, self.loops(loop), scope, name, self.loops(names[3]) if rest else set())
             case "inline", [Name(tensor)], 0:
@@ -160,13 +165,17 @@ class Scheduling:
                 check_contraction(self.body, [self.loops(name) for name in names])
                 self.warnings.append(f"{directive} runs as plain loops: no matrix unit is used for these types")
             case _:
-                raise Refusal(f"these arguments or results do not fit {directive.name}", f"for example: {USAGE[directive.name]}")
+                raise Refusal(
+                    f"these arguments or results do not fit {directive.name}", f"for example: {USAGE[directive.name]}"
+                )
 
     def loops(self, name: Name) -> set[Var]:
         everything = list(dict.fromkeys(loop.var for loop in loops(self.body)))
         found = [var for var in everything if var.name == name.text]
         if not found:
-            raise Refusal(f"there is no loop {name.text} now", _suggest(name.text, dict.fromkeys(v.name for v in everything)))
+            raise Refusal(
+                f"there is no loop {name.text} now", _suggest(name.text, dict.fromkeys(v.name for v in everything))
+            )
         if name.index is not None and not 0 <= name.index < len(found):
             raise Refusal(f"there is no {name}: {len(found)} loops are named {name.text}", "they count from 0")
         return set(found if name.index is None else [found[name.index]])
@@ -180,7 +189,9 @@ class Scheduling:
     def _split(self, which: Name | set[Var], extents: list[int], names: Sequence[Var]) -> list[set[Var]]:
         if not all(1 <= extent <= LARGEST_FACTOR for extent in extents):
             raise Refusal(f"the extent of a split must be from 1 to {LARGEST_FACTOR}")
-        made = {old: [Var(var.name) for var in names] for old in (self.loops(which) if isinstance(which, Name) else which)}
+        made = {
+            old: [Var(var.name) for var in names] for old in (self.loops(which) if isinstance(which, Name) else which)
+        }
         self._change(set(made), lambda loop, facts: (split(loop, facts, made[loop.var], extents),))
         self.heirs |= {old: new[-1] for old, new in made.items()}
         return [set(level) for level in zip(*made.values(), strict=True)]
@@ -188,11 +199,19 @@ class Scheduling:
     def _fuse(self, groups: list[set[Var]], name: str) -> None:
         outer = groups[0]
         for inner in groups[1:]:
-            pairs = {(loop.var, other.var) for loop in loops(self.body) if loop.var in outer for other in loops(loop.body) if other.var in inner}
+            pairs = {
+                (loop.var, other.var)
+                for loop in loops(self.body)
+                if loop.var in outer
+                for other in loops(loop.body)
+                if other.var in inner
+            }
             if not pairs:
                 raise Refusal("each loop must be inside the one before it", "reorder them first")
             made = {old: Var(name) for old, _ in pairs}
-            self._change(set(made), lambda loop, facts, inner=inner, made=made: fuse(loop, facts, inner, made[loop.var]))  # type: ignore[misc]
+            self._change(
+                set(made), lambda loop, facts, inner=inner, made=made: fuse(loop, facts, inner, made[loop.var])
+            )  # type: ignore[misc]
             self.heirs |= {old: made[pair[0]] for pair in pairs for old in pair}
             outer = set(made.values())
         self.body = confirm(self.body, self.facts)
@@ -230,7 +249,9 @@ class Scheduling:
             return body
 
         self._change(chosen, change)
-        self.body = transform(self.body, lambda s: (replace(s, zeroed=False) if isinstance(s, Alloc) and s.buffer in filled else s,))
+        self.body = transform(
+            self.body, lambda s: (replace(s, zeroed=False) if isinstance(s, Alloc) and s.buffer in filled else s,)
+        )
 
     def _stage(self, directive: Directive, tensor: str, at: set[Var], scope: Scope, name: str, along: set[Var]) -> None:
         def work() -> None:
@@ -250,7 +271,9 @@ class Scheduling:
     def _take_producer(self, tensor: str) -> Producer:
         """Removes the loops that compute a tensor, and gives their recipe."""
         producer = producer_of(tensor, self.source or ())
-        if producer.buffer not in declared(self.body) or not uses(producer.body) - declared(producer.body) <= uses(self.body):
+        if producer.buffer not in declared(self.body) or not uses(producer.body) - declared(producer.body) <= uses(
+            self.body
+        ):
             raise Refusal(f"cannot fuse {tensor}: it is fused already, or a loop around its producer was changed")
         self.body = remove_dead(without(self.body, {producer.buffer}))
         return producer
@@ -278,7 +301,10 @@ class Scheduling:
         def copying(loop: For) -> list[bool]:
             staged = {s.buffer for s in loop.body if isinstance(s, Alloc) and s.buffer.name in self.copies}
             work = [stmt for stmt in loop.body if not isinstance(stmt, Alloc)]
-            flags = [writes([s]) <= staged and writes([s]).isdisjoint(writes(work[:n] + work[n + 1 :])) for n, s in enumerate(work)]
+            flags = [
+                writes([s]) <= staged and writes([s]).isdisjoint(writes(work[:n] + work[n + 1 :]))
+                for n, s in enumerate(work)
+            ]
             return flags
 
         def change(loop: For, facts: Facts) -> Body:
@@ -290,7 +316,9 @@ class Scheduling:
             return body
 
         if isinstance(stages, int) and not any(any(copying(loop)) for loop in loops(self.body) if loop.var in chosen):
-            raise Refusal("nothing is staged for reading in that loop", "stage a tensor there, or give a stage for each statement")
+            raise Refusal(
+                "nothing is staged for reading in that loop", "stage a tensor there, or give a stage for each statement"
+            )
         self._change(chosen, change)
         self.body = rebuffer(self.body, rotated)
 

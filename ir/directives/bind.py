@@ -65,7 +65,11 @@ def check_axes(body: Body) -> None:
     for stmt, path in placed(body):
         if isinstance(stmt, For) and is_thread(stmt):
             for outer in path:
-                if isinstance(outer, For) and is_thread(outer) and (outer.kind == stmt.kind or "thread" in (outer.kind, stmt.kind)):
+                if (
+                    isinstance(outer, For)
+                    and is_thread(outer)
+                    and (outer.kind == stmt.kind or "thread" in (outer.kind, stmt.kind))
+                ):
                     raise Refusal(
                         f"{stmt.var.name} is inside {outer.var.name}, which already has the threads of {outer.kind}",
                         "use another axis, or fuse the two loops",

@@ -59,7 +59,13 @@ class Copier:
         body = cell(fresh)
         for n, c in reversed(list(enumerate(own))):
             last = n == len(own) - 1
-            kind = "vectorize" if c.kind == "vectorize" and last else "unroll" if small or c.kind == "vthread" else "serial"
+            kind = (
+                "vectorize"
+                if c.kind == "vectorize" and last
+                else "unroll"
+                if small or c.kind == "vthread"
+                else "serial"
+            )
             if spread and (n == 0 or (self.target.kind == "gpu" and kind != "vectorize")):
                 kind = "parallel"
             (loop,) = loop_over(fresh[c.var], c.extent, body, kind)

@@ -113,6 +113,9 @@ def _check(loop: For, facts: Facts, pieces: list[Piece]) -> None:
     joined = replace(loop, body=tuple(stmt for piece in pieces for stmt in piece.loop.body))
     owner = [n for n, piece in enumerate(pieces) for _ in piece.loop.body]
     for conflict in conflicts(
-        joined, facts, lambda buffer: not commutes(joined.body, buffer), lambda a, b: owner[a.position] > owner[b.position]
+        joined,
+        facts,
+        lambda buffer: not commutes(joined.body, buffer),
+        lambda a, b: owner[a.position] > owner[b.position],
     ):
         raise Dependence(f"cannot run the statements of {loop.var.name} as separate loops", conflict)

@@ -14,7 +14,9 @@ from ..walk import breaks, is_static, reads, redirect, substitute_in, uses, writ
 from .refusal import Dependence, Refusal
 
 
-def pipeline(loop: For, facts: Facts, stages: Sequence[int], temporary: set[Buffer]) -> tuple[Body, dict[Buffer, Buffer]]:
+def pipeline(
+    loop: For, facts: Facts, stages: Sequence[int], temporary: set[Buffer]
+) -> tuple[Body, dict[Buffer, Buffer]]:
     """Gives a prologue, a steady loop and an epilogue, and the `temporary` buffers that now rotate.
 
     `temporary` buffers are declared outside the loop but used only in it.
@@ -38,9 +40,18 @@ def pipeline(loop: For, facts: Facts, stages: Sequence[int], temporary: set[Buff
     for n, late in enumerate(work):
         for stage, early in zip(stages[n + 1 :], work[n + 1 :], strict=True):
             if stage < stages[n] and (both := writes([late]) & uses((early,)) | writes([early]) & reads([late])):
-                raise Refusal(f"cannot pipeline {name}: two statements that share {min(b.name for b in both)} would change places")
-    for conflict in () if loop.independent else conflicts(
-        replace(loop, body=work), facts, lambda b: b not in rotating and b not in own, lambda a, b: stages[a.position] > stages[b.position]
+                raise Refusal(
+                    f"cannot pipeline {name}: two statements that share {min(b.name for b in both)} would change places"
+                )
+    for conflict in (
+        ()
+        if loop.independent
+        else conflicts(
+            replace(loop, body=work),
+            facts,
+            lambda b: b not in rotating and b not in own,
+            lambda a, b: stages[a.position] > stages[b.position],
+        )
     ):
         raise Dependence(f"cannot pipeline {name}", conflict)
 
@@ -69,8 +80,10 @@ def pipeline(loop: For, facts: Facts, stages: Sequence[int], temporary: set[Buff
 def _renewed(buffer: Buffer, work: Body) -> bool:
     """Whether each iteration writes the one element that it uses before it reads it."""
     first, *others = accesses_to(buffer, work)
-    return first.write and not first.path and all(
-        access.load == first.load and all(map(is_static, access.load.indices)) for access in others
+    return (
+        first.write
+        and not first.path
+        and all(access.load == first.load and all(map(is_static, access.load.indices)) for access in others)
     )
 
 
@@ -82,7 +95,9 @@ def _prefetched(body: Body, rotating: dict[Buffer, Buffer]) -> tuple[Body, Body]
     (store, *others) = accesses_to(buffer, body)
     shape = tuple(loop.stop for loop in store.loops)
     plain = all(is_static(guard) for guard in store.guards) and all(map(is_static, store.load.indices))
-    regular = plain and len(store.loops) + len(store.guards) >= len(store.path) and not reads(body) & set(rotating.values())
+    regular = (
+        plain and len(store.loops) + len(store.guards) >= len(store.path) and not reads(body) & set(rotating.values())
+    )
     if others or not regular or not any(loop.kind == "thread" for loop in store.loops) or not size_of(shape):
         return body, ()
     if any(loop.start != ZERO or breaks(loop.body) for loop in store.loops):

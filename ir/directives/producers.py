@@ -1,6 +1,6 @@
 """`inline` and `compute_at`: computing a scratch tensor where it is read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..analysis.accesses import accesses, accesses_to, map_inside, placed
 from ..build import guarded, within
@@ -11,15 +11,12 @@ from ..walk import (
     bodies,
     breaks,
     declared,
-    loops,
     map_own,
     reads,
-    rebuffer,
     redirect,
     replace_loads,
     substitute,
     substitute_in,
-    transform,
     uses,
     writes,
 )
@@ -64,7 +61,9 @@ def producer_of(name: str, body: Body) -> Producer:
     if not elementwise or not own[0].write or own[0].path[len(peeled) :] or writes(nest) - declared(nest) != {buffer}:
         raise Refusal(f"the loops that compute {name} do not make one element of it, and nothing else, at a time")
     if changed := (reads(nest) - {buffer}) & writes(around[users[0] + 1 : users[-1] + 1]):
-        raise Refusal(f"{min(s.name for s in changed)}, which {name} is computed from, changes before {name} is last read")
+        raise Refusal(
+            f"{min(s.name for s in changed)}, which {name} is computed from, changes before {name} is last read"
+        )
     if any(access.load.checked for access in accesses(nest) + accesses_to(buffer, around)):
         raise Refusal(f"an index of {name}, or of what it is computed from, is only checked on the device")
     position = next(n for n, (stmt, _) in enumerate(placed(body)) if stmt is around[users[0]])

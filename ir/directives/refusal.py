@@ -4,7 +4,7 @@ from ..analysis.dependence import Conflict
 from ..nodes import Buffer, For
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """A rewrite that cannot be made. Whoever asked for it adds the place."""
 
     def __init__(self, message: str, hint: str = "", subject: For | Buffer | None = None) -> None:

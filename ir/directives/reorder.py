@@ -19,7 +19,9 @@ def reorder(body: Body, facts: Facts, order: Sequence[Collection[Var]]) -> Body:
     """Loops that lie between the named ones keep their places."""
     named = {var: n for n, group in enumerate(order) for var in group}
     chains = [
-        [step.var for step in (*path, stmt) if isinstance(step, For)] for stmt, path in placed(body) if isinstance(stmt, For)
+        [step.var for step in (*path, stmt) if isinstance(step, For)]
+        for stmt, path in placed(body)
+        if isinstance(stmt, For)
     ]
     chain = max(chains, key=lambda found: len({named[var] for var in found if var in named}))
     places = [n for n, var in enumerate(chain) if var in named]
@@ -32,13 +34,18 @@ def reorder(body: Body, facts: Facts, order: Sequence[Collection[Var]]) -> Body:
                 groups.insert(n - places[0], {chain[n]})
     for n in range(len(groups) - 1, 0, -1):
         moving, outer = groups[n], {var for group in groups[:n] for var in group}
-        body = sink_all(body, facts, lambda loop, moving=moving: loop.var in moving, lambda loop, outer=outer: loop.var in outer)  # type: ignore[misc]
+        body = sink_all(
+            body, facts, lambda loop, moving=moving: loop.var in moving, lambda loop, outer=outer: loop.var in outer
+        )  # type: ignore[misc]
     return body
 
 
 def sink_all(body: Body, facts: Facts, moving: Callable[[For], bool], past: Callable[[For], bool]) -> Body:
     return map_loops(
-        body, facts, lambda loop: moving(loop) and any(map(past, loops(loop.body))), lambda loop, at: sink(loop, at, past)
+        body,
+        facts,
+        lambda loop: moving(loop) and any(map(past, loops(loop.body))),
+        lambda loop, at: sink(loop, at, past),
     )
 
 
@@ -74,11 +81,20 @@ def lift(piece: Piece, facts: Facts) -> tuple[list[Expr], For, Body]:
     outside = [guard for guard in piece.guards if is_static(guard) and loop.var not in guard.free]
     guards = [guard for guard in piece.guards if guard not in outside]
     here = facts.along(outside)
-    start, stop = (extreme(bound, [loop], upper, here.inside(loop)) for upper, bound in zip((False, True), bounds(inner), strict=True))
+    start, stop = (
+        extreme(bound, [loop], upper, here.inside(loop))
+        for upper, bound in zip((False, True), bounds(inner), strict=True)
+    )
     read = [load for bound in bounds(inner) for load in loads(bound)]
-    if start is None or stop is None or any(
-        loop.var in load.free or load.buffer in writes(loop.body) or not holds(within(load.indices, load.buffer.shape), here)
-        for load in read
+    if (
+        start is None
+        or stop is None
+        or any(
+            loop.var in load.free
+            or load.buffer in writes(loop.body)
+            or not holds(within(load.indices, load.buffer.shape), here)
+            for load in read
+        )
     ):
         raise Refusal(f"the bounds of {inner.var.name} depend on data that {loop.var.name} chooses")
     guards += [inner.start <= inner.var] * (loop.var in inner.start.free)

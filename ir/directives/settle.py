@@ -37,12 +37,16 @@ def spread(body: Body, facts: Facts, target: Target, pinned: Collection[Var]) ->
                 nested = threaded or any(loop.kind == "parallel" or is_block(loop) for loop in loops(stmt.body))
                 each = (extent_of(stmt) or 0) // 1024 if target.kind == "cpu" else min(256, target.max_threads)
                 inner = "serial" if target.kind == "cpu" else "thread"
-                stmt = replace(stmt, kind="block.x") if nested or each < 2 else strip(stmt, facts, each, "block.x", inner)
+                stmt = (
+                    replace(stmt, kind="block.x") if nested or each < 2 else strip(stmt, facts, each, "block.x", inner)
+                )
             elif target.kind == "cpu" or threaded or any(map(is_thread, around)):
                 stmt = replace(stmt, kind="serial")
             else:
                 count = thread_axes((next(filter(is_block, around)),))["thread"]
-                stmt = strip(stmt, facts, count if count > 1 else min(THREADS["thread"], target.max_threads), "serial", "thread")
+                stmt = strip(
+                    stmt, facts, count if count > 1 else min(THREADS["thread"], target.max_threads), "serial", "thread"
+                )
         result.append(map_inside(stmt, facts, lambda inner, here: spread(inner, here, target, pinned)))
     return tuple(result)
 
@@ -102,7 +106,12 @@ def confirm(body: Body, facts: Facts) -> Body:
             refusal.subject = loop
             raise
 
-    return map_loops(body, facts, lambda loop: loop.kind not in ("serial", "unroll") and not (loop.independent and loop.start == ZERO), check)
+    return map_loops(
+        body,
+        facts,
+        lambda loop: loop.kind not in ("serial", "unroll") and not (loop.independent and loop.start == ZERO),
+        check,
+    )
 
 
 def check_unrolled_size(body: Body) -> None:

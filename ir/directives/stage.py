@@ -100,7 +100,9 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
     layout = _layout(cells, found, how, scope)
     shape = _padded(layout, cells, found, scope)
     converts = how.target.kind == "cpu" and buffer.dtype.is_float and not how.recipe and not any(a.write for a in found)
-    staged = Buffer(how.name, buffer.dtype.widened if converts else buffer.dtype, shape, "auto" if scope == "global" else scope)
+    staged = Buffer(
+        how.name, buffer.dtype.widened if converts else buffer.dtype, shape, "auto" if scope == "global" else scope
+    )
     moved: dict[Load, Load] = {}
     for n, access in enumerate(found):
         new = replace(access.load, buffer=staged, dtype=staged.dtype, indices=tuple(c.positions[n] for c in layout))
@@ -135,7 +137,10 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
         after = copy(lambda cell, element, valid: guarded([valid], update.merge([element], [cell])), inside)
     else:
         if covered is None:
-            before = copy(lambda cell, element, valid: (Store(cell, select(valid, cast(element, cell.dtype), zero(cell.dtype))),), inside)
+            before = copy(
+                lambda cell, element, valid: (Store(cell, select(valid, cast(element, cell.dtype), zero(cell.dtype))),),
+                inside,
+            )
         if any(access.write for access in found):
             after = copy(lambda cell, element, valid: guarded([valid], (Store(element, cell),)), covered or inside)
     region = redirect(region, {buffer}, lambda load: cast(moved.get(load, load), load.dtype))
@@ -189,7 +194,9 @@ def _covering(found: list[Access], cells: Window, facts: Facts) -> Expr | None:
         places[position] = c.var
     places |= {var: loop.start for var, loop in own.items() if var not in places and extent_of(loop) == 1}
     unconditional = all(isinstance(step, For) or (isinstance(step, Expr) and is_static(step)) for step in first.path)
-    if not (first.write and unconditional and len(places) == len(own)) or any(breaks(loop.body) for loop in first.loops):
+    if not (first.write and unconditional and len(places) == len(own)) or any(
+        breaks(loop.body) for loop in first.loops
+    ):
         return None
     condition = substitute(all_of(first.guards), places)
     for n, access in enumerate(found):

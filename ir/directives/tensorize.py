@@ -23,7 +23,10 @@ def check_contraction(body: Body, axes: Sequence[Collection[Var]]) -> None:
     row, column, depth = (next(loop.var for loop in around if loop.var in axis) for axis in axes)
     match reduction_in(stmt):
         case Update("add", (cell,), (Op("mul", factors),)) if depth not in cell.free:
-            if {frozenset(f.free & {row, column, depth}) for f in factors} != {frozenset({row, depth}), frozenset({column, depth})}:
+            if {frozenset(f.free & {row, column, depth}) for f in factors} != {
+                frozenset({row, depth}),
+                frozenset({column, depth}),
+            }:
                 raise Refusal("one factor must vary with the first and third loop, and one with the second and third")
         case _:
             raise Refusal("the statement in these loops is not `C += A * B`, summed over the third")

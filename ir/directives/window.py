@@ -75,7 +75,11 @@ def _strided(
     outer = {step.var for step in facts.path if isinstance(step, For)}
 
     def span(forms: list[Linear]) -> tuple[int, int] | None:
-        ends = [extreme(form.expr, a.loops, upper, facts) for form, a in zip(forms, found, strict=True) for upper in (False, True)]
+        ends = [
+            extreme(form.expr, a.loops, upper, facts)
+            for form, a in zip(forms, found, strict=True)
+            for upper in (False, True)
+        ]
         values = [None if end is None else constant(end) for end in ends]
         known = [value for value in values if value is not None]
         return (min(known), max(known)) if len(known) == len(values) else None
@@ -88,7 +92,8 @@ def _strided(
         first, step = chosen[0], tops[0][1]
         lower = [rest - Linear(dict([top])) for rest, top in zip(rests, tops, strict=True)]
         agree = all(top[1] == step for top in tops) and all(
-            loop.stop == first.stop and _rectangular(loop, outer | set(own)) for loop, own in zip(chosen, loops, strict=True)
+            loop.stop == first.stop and _rectangular(loop, outer | set(own))
+            for loop, own in zip(chosen, loops, strict=True)
         )
         if not agree or not (below := span(lower)) or below[1] - below[0] >= abs(step):
             break
@@ -108,7 +113,9 @@ def _strided(
     for n in range(len(coordinates) - 1, 0, -1):
         high, low = coordinates[n - 1 : n + 1]
         if merged and high.step == low.step * (constant(low.extent) or 0):
-            positions = tuple(linear(a * low.extent + b).expr for a, b in zip(high.positions, low.positions, strict=True))
+            positions = tuple(
+                linear(a * low.extent + b).expr for a, b in zip(high.positions, low.positions, strict=True)
+            )
             joined = replace(low, var=Var(name), extent=simplify(high.extent * low.extent, facts), positions=positions)
             coordinates[n - 1 : n + 1] = [replace(joined, kind="serial")]
             source = linear(substitute(source.expr, {high.var: ZERO, low.var: joined.var}))

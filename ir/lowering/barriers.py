@@ -1,10 +1,10 @@
 """Placing a barrier wherever two threads of a block may touch one element."""
 
 from ..analysis.accesses import Access, accesses
+from ..facts import extent_of
 from ..linear import linear
 from ..nodes import Body, Const, Expr, For, If, Op, Stmt, Var, While
 from ..plan import Atomic, Barrier
-from ..facts import extent_of
 from ..walk import declared, is_static, map_bodies, substitute, writes
 from .threads import Threads
 

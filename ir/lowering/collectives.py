@@ -38,7 +38,9 @@ class Exchange:
     def of(body: Body) -> "Exchange":
         reduction = reduction_in(body[-1])
         assert reduction is not None
-        made = [variable(cell.buffer.name, start) for cell, start in zip(reduction.cells, reduction.identity, strict=True)]
+        made = [
+            variable(cell.buffer.name, start) for cell, start in zip(reduction.cells, reduction.identity, strict=True)
+        ]
         totals, setup = [buffer[()] for buffer, _ in made], tuple(stmt for _, stmts in made for stmt in stmts)
         if len(body) == 1:
             return Exchange(reduction, totals, None, setup, None)
@@ -83,7 +85,9 @@ def _shuffle(value: Expr, lane: Expr) -> Expr:
     return negate(moved.equals(0)) if value.dtype == BOOL else cast(moved, value.dtype)
 
 
-def across_threads(body: Body, guards: Sequence[Expr], own: Sequence[Expr], lanes: Lanes, target: Target, repeated: bool) -> Body:
+def across_threads(
+    body: Body, guards: Sequence[Expr], own: Sequence[Expr], lanes: Lanes, target: Target, repeated: bool
+) -> Body:
     """Every thread takes part, with the identity where `guards` or its `own` are false."""
     exchange = Exchange.of(body)
     result = exchange.setup + guarded([*guards, *own], exchange.load())

@@ -30,7 +30,11 @@ def flatten(body: Body, facts: Facts) -> Body:
             if isinstance(stmt, Alloc):
                 old = stmt.buffer
                 shape = old.shape and (simplify(Op("max", (product(old.shape), ONE), ONE.dtype), here),)
-                stmt = Alloc(flat.setdefault(old, replace(old, shape=shape, scope="shared" if old.scope == "shared" else "local")))
+                stmt = Alloc(
+                    flat.setdefault(
+                        old, replace(old, shape=shape, scope="shared" if old.scope == "shared" else "local")
+                    )
+                )
             result.append(map_own(map_inside(stmt, here, visit), lambda expr: expression(expr, here)))
         return tuple(result)
 

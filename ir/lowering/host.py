@@ -66,7 +66,9 @@ class Host:
 
         def fetch(expr: Expr) -> Expr:
             nodes = list(subexpressions(expr))
-            if is_static(expr) and all(not e.dtype.is_float and getattr(e, "op", "add") in HOST_OPERATORS for e in nodes):
+            if is_static(expr) and all(
+                not e.dtype.is_float and getattr(e, "op", "add") in HOST_OPERATORS for e in nodes
+            ):
                 return expr
             low, high = Facts().interval(expr)
             narrow = I32 if I32.limits[0] <= low and high <= I32.limits[1] else I64
@@ -100,10 +102,16 @@ class Host:
         folded = self.target.max_blocks < 2**31 - 1 and not facts.interval(total)[1] <= self.target.max_blocks
         if folded:
             block += cast(Op("block_id", (Const(1, I32),), I32), I64) * row
-            grid = simplify(Op("min", (total, row), I64), facts), simplify(ceil_div(total, self.target.max_blocks), facts)
+            grid = (
+                simplify(Op("min", (total, row), I64), facts),
+                simplify(ceil_div(total, self.target.max_blocks), facts),
+            )
         if blocks:
             places = digits(number, counts)
-            values = [(number, block), *((loop.var, place + loop.start) for loop, place in zip(blocks, places, strict=True))]
+            values = [
+                (number, block),
+                *((loop.var, place + loop.start) for loop, place in zip(blocks, places, strict=True)),
+            ]
         name = self.kernel.name + (f"_{len(self.functions) + 1}" if self.functions else "")
         here = facts.inside(For(number, ZERO, total + row if folded else total, ())).along(blocks)
         lowered = lower_function(body, here, self.target, self.widths, self.faults, values, [number < total] * folded)
@@ -113,7 +121,13 @@ class Host:
         buffers = tuple(symbol for symbol in order if isinstance(symbol, Buffer) and symbol in used)
         scalars = {inner: outer for outer, inner in lowered.scalars.items() if inner in used}
         function = Function(
-            name, buffers, frozenset(writes(lowered.body) & set(buffers)), tuple(scalars), lowered.threads, lowered.shared_bytes, lowered.body
+            name,
+            buffers,
+            frozenset(writes(lowered.body) & set(buffers)),
+            tuple(scalars),
+            lowered.threads,
+            lowered.shared_bytes,
+            lowered.body,
         )
         self.functions.append(function)
         return (Launch(function, grid, tuple(scalars.values())),)

@@ -19,7 +19,12 @@ def lower(kernel: Kernel, target: Target) -> Plan:
     body = widths.narrow_variables(body, facts)
     body = privatise(threads_inside_blocks(body, facts), facts, target)
     if target.kind == "cpu":
-        body = map_loops(body, facts, lambda loop: loop.kind == "vectorize" and not loop.independent, lambda loop, _: across_lanes(loop))
+        body = map_loops(
+            body,
+            facts,
+            lambda loop: loop.kind == "vectorize" and not loop.independent,
+            lambda loop, _: across_lanes(loop),
+        )
     body = gather_blocks(remove_dead(renew_buffers(body)), facts)
     host = Host(kernel, target, widths)
     steps = host.steps(body, facts)

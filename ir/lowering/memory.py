@@ -33,9 +33,15 @@ def assign_memory(body: Body, facts: Facts, threads: Threads, target: Target) ->
         grouped: dict[Buffer, list[Access]] = defaultdict(list)
         for access in accesses(body, own.__contains__):
             grouped[access.buffer].append(access)
-        around = {s.buffer: [x for x in path if threads.covered(x) and isinstance(x, For)] for s, path in placed(body) if isinstance(s, Alloc)}
+        around = {
+            s.buffer: [x for x in path if threads.covered(x) and isinstance(x, For)]
+            for s, path in placed(body)
+            if isinstance(s, Alloc)
+        }
         owned = {buffer: _owned_axes(buffer, grouped[buffer], around[buffer], threads) for buffer in own - public}
-        if not (demoted := {buffer for buffer, axes in owned.items() if axes is None or not _fits(buffer, axes, target)}):
+        if not (
+            demoted := {buffer for buffer, axes in owned.items() if axes is None or not _fits(buffer, axes, target)}
+        ):
             break
         public |= demoted
 
@@ -79,7 +85,11 @@ def _owned_axes(buffer: Buffer, found: list[Access], around: list[For], threads:
         if len({loop and loop.kind for loop in runs}) > 1 or any(access.load.checked for access in found):
             return None
         columns = range(len(buffer.shape))
-        mine = [n for n in columns if all(loop and a.load.indices[n] is loop.var for a, loop in zip(found, runs, strict=True))]
+        mine = [
+            n
+            for n in columns
+            if all(loop and a.load.indices[n] is loop.var for a, loop in zip(found, runs, strict=True))
+        ]
         if not mine:
             return None
         owned.add(mine[0])
@@ -101,7 +111,9 @@ def _elect(body: Body, axis: str, threads: Threads, private: set[Buffer]) -> Bod
 
 def hoist_shared(body: Body, target: Target) -> tuple[Body, Body, int]:
     """The declarations of shared memory, the rest of the body, and the bytes that they take."""
-    shared = tuple({s.buffer: s for s in statements(body) if isinstance(s, Alloc) and s.buffer.scope == "shared"}.values())
+    shared = tuple(
+        {s.buffer: s for s in statements(body) if isinstance(s, Alloc) and s.buffer.scope == "shared"}.values()
+    )
     sizes = {s.buffer: -(-(size_of(s.buffer.shape) or 0) * s.buffer.dtype.bytes // 16) * 16 for s in shared}
     if (total := sum(sizes.values())) > target.shared_bytes:
         parts = ", ".join(f"{buffer.name}: {size}" for buffer, size in sizes.items())

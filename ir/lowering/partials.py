@@ -20,7 +20,17 @@ from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Load, Stmt, Store, Var
 from ..plan import Atomic
 from ..simplify import renew_buffers
 from ..target import Target
-from ..walk import declared, loops, map_bodies, redirect, replace_statement, statements, substitute_in, transform, writes
+from ..walk import (
+    declared,
+    loops,
+    map_bodies,
+    redirect,
+    replace_statement,
+    statements,
+    substitute_in,
+    transform,
+    writes,
+)
 
 COMBINING_THREADS = 256
 
@@ -101,13 +111,23 @@ def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Targe
         cells = Access(reduction.cells[0], True, path, stmt, 0)
         visited = footprint(cells, frozenset().union(*(cell.free for cell in reduction.cells)))
         axes = [step for step in visited if isinstance(step, For)]
-        extents = [largest_extent(axis, facts.along(path[: [step is axis for step in path].index(True)])) for axis in axes]
+        extents = [
+            largest_extent(axis, facts.along(path[: [step is axis for step in path].index(True)])) for axis in axes
+        ]
         places = [axis.var if axis.start == ZERO else axis.var - axis.start for axis in axes]
-        shape, at = ((*extents, count), (*places, loop.var)) if loop.kind == "vectorize" else ((count, *extents), (loop.var, *places))
+        shape, at = (
+            ((*extents, count), (*places, loop.var))
+            if loop.kind == "vectorize"
+            else ((count, *extents), (loop.var, *places))
+        )
         parts = [Buffer(f"{cell.buffer.name}_part", cell.dtype, shape)[at] for cell in reduction.cells]
         before += tuple(Alloc(part.buffer) for part in parts)
         clear = nest(_independent(visited), tuple(map(Store, parts, reduction.identity)))
-        if root is loop and isinstance(reduction, Update) and len(cells.loops) + len(cells.guards) == len(visited) + 1 >= len(path):
+        if (
+            root is loop
+            and isinstance(reduction, Update)
+            and len(cells.loops) + len(cells.guards) == len(visited) + 1 >= len(path)
+        ):
             changes[id(stmt)] = (Store(parts[0], reduction.operands[0]),)
         else:
             moved = dict(zip(reduction.cells, parts, strict=True))
@@ -117,7 +137,9 @@ def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Targe
             else:
                 before += (replace(loop, body=clear, independent=True),)
         valid = [within(cell.indices, cell.buffer.shape) for cell in reduction.cells]
-        combine = nest(_combining(visited, reduction), guarded(valid, _combine(loop, reduction, parts, visited, here, target)))
+        combine = nest(
+            _combining(visited, reduction), guarded(valid, _combine(loop, reduction, parts, visited, here, target))
+        )
         after += combine
     freed = replace(loop, body=inside + _changed(loop.body, changes), independent=True)
     main = _scan(freed, found.scans, count, here, target) if found.scans else (freed,)
@@ -125,7 +147,9 @@ def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Targe
 
 
 def _changed(body: Body, changes: dict[int, Body]) -> Body:
-    return tuple(new for s in body for new in changes.get(id(s)) or (map_bodies(s, lambda part: _changed(part, changes)),))
+    return tuple(
+        new for s in body for new in changes.get(id(s)) or (map_bodies(s, lambda part: _changed(part, changes)),)
+    )
 
 
 def _independent(path: Path) -> Path:
@@ -137,7 +161,9 @@ def _combining(path: Path, reduction: Reduction) -> Path:
     return tuple(
         replace(step, kind="serial")
         if isinstance(step, For) and not step.independent and not any(step.var is i for i in reduction.cells[0].indices)
-        else replace(step, independent=True) if isinstance(step, For) else step
+        else replace(step, independent=True)
+        if isinstance(step, For)
+        else step
         for step in path
     )
 
@@ -156,7 +182,9 @@ def _across(merging: For, facts: Facts, target: Target, threaded: bool = False) 
         return (merging,)
     if target.kind == "cpu" or threaded or 0 < (extent_of(merging) or 0) <= 8:
         return (strip(merging, facts, 8, "serial", "unroll"),)
-    return privatise((strip(merging, facts, min(COMBINING_THREADS, target.max_threads), "serial", "thread"),), facts, target)
+    return privatise(
+        (strip(merging, facts, min(COMBINING_THREADS, target.max_threads), "serial", "thread"),), facts, target
+    )
 
 
 def _scan(loop: For, carries: set[Buffer], count: Expr, facts: Facts, target: Target) -> Body:

@@ -34,7 +34,11 @@ def regroup_sums(body: Body, tile: tuple[Var, ...] = (), everywhere: frozenset[o
 
     def rank(term: tuple[bool, Expr]) -> int:
         free = term[1].free
-        return len(tile) if not free.isdisjoint(everywhere) else max((n for n, var in enumerate(tile) if var in free), default=-1)
+        return (
+            len(tile)
+            if not free.isdisjoint(everywhere)
+            else max((n for n, var in enumerate(tile) if var in free), default=-1)
+        )
 
     def expression(expr: Expr) -> Expr:
         if not expr.dtype.is_float:

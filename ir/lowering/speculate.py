@@ -27,9 +27,13 @@ def speculate(body: Body, facts: Facts) -> Body:
         """Whether nothing reads the cells for which `guard` is false."""
         inner = [loop.var for loop in around if loop.var in guard.free and loop.var not in scopes[cell.buffer]]
         axes = {index: n for n, index in enumerate(cell.indices) if isinstance(index, Var)}
-        return bool(inner) and all(var in axes for var in inner) and all(
-            holds(substitute(guard, {var: access.load.indices[axes[var]] for var in inner}), there)
-            for access, there in readers[cell.buffer]
+        return (
+            bool(inner)
+            and all(var in axes for var in inner)
+            and all(
+                holds(substitute(guard, {var: access.load.indices[axes[var]] for var in inner}), there)
+                for access, there in readers[cell.buffer]
+            )
         )
 
     def visit(stmts: Body, here: Facts) -> Body:
@@ -41,7 +45,10 @@ def speculate(body: Body, facts: Facts) -> Body:
     def relax(stmt: If, here: Facts) -> Body:
         inner = list(statements(stmt.body))
         cells = [s.target for s in inner if isinstance(s, Store) and s.target.buffer not in declared(stmt.body)]
-        simple = all(isinstance(s, Store | Alloc | If) or (isinstance(s, For) and all(map(is_static, expressions(s)))) for s in inner)
+        simple = all(
+            isinstance(s, Store | Alloc | If) or (isinstance(s, For) and all(map(is_static, expressions(s))))
+            for s in inner
+        )
         if not cells or not simple or any(cell.buffer not in scopes for cell in cells):
             return (stmt,)
         around = [step for step in here.path if isinstance(step, For)]

@@ -89,7 +89,12 @@ def per_thread(body: Body, threads: Threads, target: Target) -> Body:
     """Thread loops become guards. Every thread reaches every barrier, so guards are cut around those."""
     varying: set[Var | Buffer] = set(threads.variables.values())
     varying |= {b for loop in loops(body) if is_thread(loop) for b in writes(loop.body) if b.scope == "local"}
-    varying -= {buffer for loop in loops(body) if is_collective(loop) and threads.covered(loop) == threads.axes for buffer in writes(loop.body[-1:])}
+    varying -= {
+        buffer
+        for loop in loops(body)
+        if is_collective(loop) and threads.covered(loop) == threads.axes
+        for buffer in writes(loop.body[-1:])
+    }
 
     def meets(stmt: Stmt) -> bool:
         return any(isinstance(inner, Barrier) or is_collective(inner) for inner in statements([stmt]))
@@ -124,7 +129,11 @@ def per_thread(body: Body, threads: Threads, target: Target) -> Body:
                     flag, setup = variable("taken", all_of([*guards, condition]))
                     varying.add(flag)
                     condition = flag[()]
-                return setup + convert(yes, [*guards, condition], repeated) + convert(no, [*guards, negate(condition)], repeated)
+                return (
+                    setup
+                    + convert(yes, [*guards, condition], repeated)
+                    + convert(no, [*guards, negate(condition)], repeated)
+                )
             case If(condition, yes, no):
                 return (If(condition, convert(yes, [], repeated), convert(no, [], repeated)),)
             case For() | While():

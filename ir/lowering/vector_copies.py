@@ -38,7 +38,10 @@ def vector_copies(body: Body, facts: Facts, target: Target) -> Body:
 
     body = map_loops(body, facts, shifts, expand)
     return map_loops(
-        body, facts, lambda loop: loop.kind == "vectorize" and not communicates(loop), lambda loop, here: _widen(loop, here, target, written)
+        body,
+        facts,
+        lambda loop: loop.kind == "vectorize" and not communicates(loop),
+        lambda loop, here: _widen(loop, here, target, written),
     )
 
 
@@ -46,7 +49,9 @@ def _widen(loop: For, facts: Facts, target: Target, written: set[Buffer]) -> Bod
     lane, count, inside = loop.var, extent_of(loop) or 1, facts.inside(loop)
     changing = writes(loop.body) | declared(loop.body) | {inner.var for inner in loops(loop.body)}
     groups: dict[Load, list[Access]] = defaultdict(list)
-    for access in accesses(loop.body, lambda buffer: buffer.scope not in ("local", "constant") and buffer not in declared(loop.body)):
+    for access in accesses(
+        loop.body, lambda buffer: buffer.scope not in ("local", "constant") and buffer not in declared(loop.body)
+    ):
         groups[access.load].append(access)
     before: Body = ()
     after: Body = ()
@@ -60,7 +65,11 @@ def _widen(loop: For, facts: Facts, target: Target, written: set[Buffer]) -> Bod
             continue
         if not all(isinstance(access.stmt, Store) for access in found if access.write):
             continue
-        if all(a.path for a in found) and (buffer in written or not all(map(is_static, load.indices)) or not holds(within(load.indices, buffer.shape), inside)):
+        if all(a.path for a in found) and (
+            buffer in written
+            or not all(map(is_static, load.indices))
+            or not holds(within(load.indices, buffer.shape), inside)
+        ):
             continue
         start = form - linear(lane)
         width = gcd(count, lanes_for(target, buffer.dtype.bytes), Linear(start.terms).alignment)
@@ -87,7 +96,9 @@ def _widen(loop: For, facts: Facts, target: Target, written: set[Buffer]) -> Bod
 def _direct(before: Body, loop: For, after: Body) -> Body:
     """A plain copy of one vector needs no array in between."""
     match before, loop.body, after:
-        case (Alloc(), Alloc(), Store(_, source)) | (Alloc(), Store(_, source), Alloc()), (Store(_, Load() as value),), (Store(far, _),):
+        case (Alloc(), Alloc(), Store(_, source)) | (Alloc(), Store(_, source), Alloc()), (
+            Store(_, Load() as value),
+        ), (Store(far, _),):
             if source.dtype == far.dtype and far.dtype.lanes == extent_of(loop) and value.buffer in declared(before):
                 return (Store(far, source),)
     return (*before, loop, *after)

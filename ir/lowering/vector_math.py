@@ -11,7 +11,19 @@ from ..nodes import FALSE, ZERO, Alloc, Body, Break, Buffer, Const, Expr, For, I
 from ..plan import Atomic, Barrier
 from ..simplify import flat_form, holds, simplify
 from ..types import BOOL
-from ..walk import breaks, declared, expressions, is_static, loads, redirect, statements, subexpressions, substitute, substitute_in, transform
+from ..walk import (
+    breaks,
+    declared,
+    expressions,
+    is_static,
+    loads,
+    redirect,
+    statements,
+    subexpressions,
+    substitute,
+    substitute_in,
+    transform,
+)
 from .versions import communicates
 
 Mask = tuple[Expr, ...]  # conditions on one lane, all of which must hold
@@ -61,7 +73,9 @@ class Widener:
         turn = Var("turn")
         value = stmt.start + turn
         body = (If(stmt.stop <= value, (Break(),)), *substitute_in(stmt.body, {stmt.var: value}))
-        return loop_over(turn, 2**31 - 1 if Facts().interval(stmt.stop - stmt.start)[1] < 2**31 else 2**62, body, independent=False)
+        return loop_over(
+            turn, 2**31 - 1 if Facts().interval(stmt.stop - stmt.start)[1] < 2**31 else 2**62, body, independent=False
+        )
 
     def spread_variables(self, body: Body) -> Body:
         """Gives an element for each lane to the variables that may differ between lanes."""
@@ -72,12 +86,19 @@ class Widener:
             stmt.target.buffer
             for stmt, path in stores
             if stmt.target.buffer in own - varying
-            if any(not expr.free.isdisjoint(varying) for expr in (*expressions(stmt), *(x for x in path if isinstance(x, Expr))))
+            if any(
+                not expr.free.isdisjoint(varying)
+                for expr in (*expressions(stmt), *(x for x in path if isinstance(x, Expr)))
+            )
             or any(breaks(step.body) for step in path if not isinstance(step, Expr))
         }:
             varying |= grown
-        arrays = {b: replace(b, shape=(*b.shape, self.loop.stop), scope="local") for b in varying if isinstance(b, Buffer)}
-        body = redirect(body, arrays, lambda load: replace(load, buffer=arrays[load.buffer], indices=(*load.indices, self.lane)))
+        arrays = {
+            b: replace(b, shape=(*b.shape, self.loop.stop), scope="local") for b in varying if isinstance(b, Buffer)
+        }
+        body = redirect(
+            body, arrays, lambda load: replace(load, buffer=arrays[load.buffer], indices=(*load.indices, self.lane))
+        )
         self.uniform = own - varying
         return transform(body, lambda s: (Alloc(arrays.get(s.buffer, s.buffer)) if isinstance(s, Alloc) else s,))
 
@@ -97,7 +118,10 @@ class Widener:
             case Store() | Atomic():
                 return self.store(stmt, facts, mask)
             case If(condition, yes, no) if self.lane not in condition.free:
-                branches = self.body(yes, facts.assuming(condition), mask), self.body(no, facts.assuming(negate(condition)), mask)
+                branches = (
+                    self.body(yes, facts.assuming(condition), mask),
+                    self.body(no, facts.assuming(negate(condition)), mask),
+                )
                 return (If(self.scalar(condition, facts, mask), *branches),)
             case If(condition, yes, no):
                 if not is_static(condition):
@@ -160,7 +184,9 @@ class Widener:
         if self.lane not in expr.free:
             return Op("broadcast", (self.scalar(expr, facts, mask),), dtype)
         if expr.free == {self.lane} and (isinstance(expr, Var) or expr.dtype == BOOL):
-            return Op("pack", tuple(Const(evaluate(expr, {self.lane: n}), expr.dtype) for n in range(self.count)), dtype)
+            return Op(
+                "pack", tuple(Const(evaluate(expr, {self.lane: n}), expr.dtype) for n in range(self.count)), dtype
+            )
         match expr:
             case Load() if not self.safe(expr, facts, mask):
                 cell = self.keep(expr.buffer.name, Op("broadcast", (zero(expr.dtype),), dtype))
@@ -173,4 +199,6 @@ class Widener:
                 sources = (Const(evaluate(source, {self.lane: n})) for n in range(self.count))
                 return Op("lanes", (self.vector(value, facts, ()), *sources), dtype)
         assert isinstance(expr, Op)
-        return Op(expr.op, tuple(self.vector(operand, facts, mask + path) for operand, path in operand_paths(expr)), dtype)
+        return Op(
+            expr.op, tuple(self.vector(operand, facts, mask + path) for operand, path in operand_paths(expr)), dtype
+        )

@@ -23,8 +23,16 @@ def version(body: Body, facts: Facts, target: Target) -> Body:
             if isinstance(stmt, For) and stmt.kind in kinds and not communicates(stmt) and (sure := _sure(stmt, here)):
                 full = simplify(all_of(sure.values()), here)
                 fast = simplify_body(_replaced((stmt,), dict.fromkeys(sure, TRUE)), here)
-                slow = visit(renew_buffers((stmt,)), here, ("vectorize",) if stmt.kind != "vectorize" and target.kind == "cpu" else ())
-                if stmt.kind == "vectorize" and target.kind == "cpu" and not any(a.load.indices for a in accesses(stmt.body, _is_local)):
+                slow = visit(
+                    renew_buffers((stmt,)),
+                    here,
+                    ("vectorize",) if stmt.kind != "vectorize" and target.kind == "cpu" else (),
+                )
+                if (
+                    stmt.kind == "vectorize"
+                    and target.kind == "cpu"
+                    and not any(a.load.indices for a in accesses(stmt.body, _is_local))
+                ):
                     slow = renew_buffers((replace(stmt, kind="serial"),))
                 result += fast if full == TRUE else (If(full, fast, slow),)
             else:
@@ -41,14 +49,25 @@ def _is_local(buffer: Buffer) -> bool:
 def communicates(loop: For) -> bool:
     """Whether all the threads must run the loop together."""
     return any(
-        isinstance(stmt, Barrier) or any(getattr(node, "op", "") == "shuffle" for e in expressions(stmt) for node in subexpressions(e))
+        isinstance(stmt, Barrier)
+        or any(getattr(node, "op", "") == "shuffle" for e in expressions(stmt) for node in subexpressions(e))
         for stmt in statements(loop.body)
     )
 
 
 def _tests(stmt: Stmt) -> list[Expr]:
-    selects = (node.args[0] for e in expressions(stmt) for node in subexpressions(e) if isinstance(node, Op) and node.op == "select")
-    return [part for test in (*([stmt.condition] if isinstance(stmt, If) else []), *selects) for part in conjuncts(test) if is_static(part)]
+    selects = (
+        node.args[0]
+        for e in expressions(stmt)
+        for node in subexpressions(e)
+        if isinstance(node, Op) and node.op == "select"
+    )
+    return [
+        part
+        for test in (*([stmt.condition] if isinstance(stmt, If) else []), *selects)
+        for part in conjuncts(test)
+        if is_static(part)
+    ]
 
 
 def _replaced(body: Body, tests: dict[Expr, Expr]) -> Body:
@@ -116,10 +135,15 @@ def _same_for_all_lanes(loop: For, facts: Facts) -> For:
     inside, lane = facts.inside(loop), loop.var
     same: dict[Expr, Expr] = {}
     for test in (test for stmt in statements(loop.body) for test in _tests(stmt) if lane in test.free):
-        if len(margins := inside.margins(test)) == 1 and lane not in divide(margins[0], extent_of(loop) or 1, inside)[0].expr.free:
+        if (
+            len(margins := inside.margins(test)) == 1
+            and lane not in divide(margins[0], extent_of(loop) or 1, inside)[0].expr.free
+        ):
             same[test] = simplify(substitute(test, {lane: ZERO}), facts)
     match _replaced(loop.body, same):
-        case (Store(target, Op("select", (condition, yes, no))),) if is_static(condition) and lane not in condition.free:
+        case (Store(target, Op("select", (condition, yes, no))),) if (
+            is_static(condition) and lane not in condition.free
+        ):
             return replace(loop, body=(If(condition, (Store(target, yes),), (Store(target, no),)),))
         case body:
             return replace(loop, body=body)

@@ -43,7 +43,9 @@ class Widths:
     def __post_init__(self) -> None:
         self.limited = set(self.kernel.sizes)
         if self.target.language == "glsl" and "shaderInt64" not in self.target.features:
-            self.limited |= {p.symbol for p in self.kernel.params if isinstance(p.symbol, Var) and p.symbol.dtype == I32}
+            self.limited |= {
+                p.symbol for p in self.kernel.params if isinstance(p.symbol, Var) and p.symbol.dtype == I32
+            }
         tensors = [p.symbol for p in self.kernel.params if isinstance(p.symbol, Buffer)] + [*declared(self.kernel.body)]
         counts = [self.magnitude(product(tensor.shape), Facts.of(self.kernel)) or {} for tensor in tensors]
         self.products = [key for count in counts for key in count]
@@ -52,10 +54,13 @@ class Widths:
         if not self.needed.keys() - {()}:
             return []
         terms = (
-            product(v if v.dtype == I64 else Op("abs", (cast(v, I64),), I64) for v in key) * ceil(c) for key, c in self.needed.items()
+            product(v if v.dtype == I64 else Op("abs", (cast(v, I64),), I64) for v in key) * ceil(c)
+            for key, c in self.needed.items()
         )
         total = linear(reduce(lambda a, b: a + b, terms)).expr
-        return [Require(total <= LIMIT, "the sizes are too large for code with 32-bit indices", self.kernel.span, "limit")]
+        return [
+            Require(total <= LIMIT, "the sizes are too large for code with 32-bit indices", self.kernel.span, "limit")
+        ]
 
     def magnitude(self, expr: Expr, facts: Facts) -> Polynomial | None:
         """A bound on the absolute value."""
@@ -105,7 +110,9 @@ class Widths:
     def narrow_variables(self, body: Body, facts: Facts) -> Body:
         """Keeps in `i32` the `i64` variables that only hold indices or count iterations."""
         stores = [(stmt, path) for stmt, path in placed(body) if isinstance(stmt, Store) and stmt.target.dtype == I64]
-        candidates = [buffer for buffer in dict.fromkeys(s.target.buffer for s, _ in stores) if buffer in declared(body)]
+        candidates = [
+            buffer for buffer in dict.fromkeys(s.target.buffer for s, _ in stores) if buffer in declared(body)
+        ]
         for buffer in candidates:
             self.variables[buffer] = None
             start: Polynomial | None = {}
@@ -129,15 +136,25 @@ class Widths:
         def read(expr: Expr) -> Expr:
             if expr.free.isdisjoint(narrow):
                 return expr
-            if isinstance(expr, Op) and expr.op in COMPARISONS and all(
-                arg in stored or (isinstance(arg, Load) and arg.buffer in narrow) for arg in expr.args
+            if (
+                isinstance(expr, Op)
+                and expr.op in COMPARISONS
+                and all(arg in stored or (isinstance(arg, Load) and arg.buffer in narrow) for arg in expr.args)
             ):
                 return with_operands(expr, tuple(to_narrow(read(arg)) for arg in expr.args))
             expr = with_operands(expr, tuple(map(read, expr.operands)))
-            return cast(replace(expr, buffer=narrow[expr.buffer], dtype=I32), I64) if isinstance(expr, Load) and expr.buffer in narrow else expr
+            return (
+                cast(replace(expr, buffer=narrow[expr.buffer], dtype=I32), I64)
+                if isinstance(expr, Load) and expr.buffer in narrow
+                else expr
+            )
 
         def to_narrow(expr: Expr) -> Expr:
-            return expr.args[0] if isinstance(expr, Op) and expr.op == "cast" and expr.args[0].dtype == I32 else cast(expr, I32)
+            return (
+                expr.args[0]
+                if isinstance(expr, Op) and expr.op == "cast" and expr.args[0].dtype == I32
+                else cast(expr, I32)
+            )
 
         def statement(stmt: Stmt) -> Body:
             if isinstance(stmt, Alloc):
@@ -147,7 +164,11 @@ class Widths:
                 assert isinstance(target, Load)
                 update = reduction_in(stmt)
                 if isinstance(update, Update):
-                    return update.merge([target], [to_narrow(read(update.operands[0]))]) if update.op in ("add", "min", "max") else ()
+                    return (
+                        update.merge([target], [to_narrow(read(update.operands[0]))])
+                        if update.op in ("add", "min", "max")
+                        else ()
+                    )
                 return (Store(target, to_narrow(read(stmt.value))),)
             return (map_own(stmt, read),)
 
@@ -214,7 +235,9 @@ class Widths:
                         stmt = For(var, ends[0], ends[1], visit(stmt.body, here.inside(stmt)), stmt.kind)
                     result.append(Let(var, ends[0]) if isinstance(stmt, Let) else stmt)
                 else:
-                    result.append(map_own(map_inside(stmt, here, visit), lambda e, here=here: cast(value(e, here), e.dtype)))  # type: ignore[misc]
+                    result.append(
+                        map_own(map_inside(stmt, here, visit), lambda e, here=here: cast(value(e, here), e.dtype))
+                    )  # type: ignore[misc]
             return tuple(result)
 
         return visit(body, facts), scalars
