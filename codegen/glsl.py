@@ -1,9 +1,11 @@
 """GLSL 4.50 for Vulkan: one compute shader for each function."""
 
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 
-from tkc.ir.nodes import Buffer, Expr, Load, Op
+from tkc.ir.nodes import Buffer, Const, Expr, Load, Op
 from tkc.ir.plan import Atomic, Function, Plan
 from tkc.ir.types import F32, F64, I32, U32, DType
 from tkc.ir.walk import expressions, loads, statements
@@ -53,6 +55,37 @@ def bindings(plan: Plan) -> tuple[Buffer, ...]:
     """The plan's buffers, in the order of their binding numbers."""
     tensors = (param.symbol for param in plan.params if isinstance(param.symbol, Buffer))
     return (*tensors, *plan.scratch, *([plan.error] if plan.error else []))
+
+
+def _terms(index: Expr, scale: int = 1) -> Iterator[tuple[Expr | None, int]]:
+    """An index as a sum of multiples. Its constants are multiples of `None`."""
+    match index:
+        case Const(value):
+            yield None, scale * int(value)
+        case Op("add" | "sub", (left, right), exact=True):
+            yield from _terms(left, scale)
+            yield from _terms(right, scale if index.op == "add" else -scale)
+        case Op("mul", (left, Const(value)), exact=True):
+            yield from _terms(left, scale * int(value))
+        case _:
+            yield index, scale
+
+
+def _total(terms: Iterable[tuple[Expr | None, int]]) -> Expr:
+    parts = [Const(n, I32) if term is None else term if n == 1 else term * n for term, n in terms if n]
+    return reduce(operator.add, parts) if parts else Const(0, I32)
+
+
+def _divmod(index: Expr, by: int) -> tuple[Expr, Expr]:
+    """Divides by a power of two term by term, so that drivers can still fold constants into addresses."""
+    if by == 1:
+        return index, Const(0, I32)
+    terms = list(_terms(index))
+    whole = [(term, n // by) for term, n in terms if n % by == 0]
+    rest = _total((term, n) for term, n in terms if n % by)
+    if isinstance(rest, Const):
+        return _total([*whole, (None, int(rest.value) // by)]), Const(int(rest.value) % by, I32)
+    return _total([*whole, (rest // by, 1)]), rest % by
 
 
 class Glsl(Printer):
@@ -161,24 +194,18 @@ class Glsl(Printer):
 
     def place(self, buffer: Buffer, index: Expr, dtype: DType) -> Code:
         view = self.layouts.get(buffer, dtype)
-        index = cast(index, I32)
-
-        def divided(by: int) -> Expr:
-            known = constant(index)
-            return apply("floordiv", index, by, exact=True) if known is None else index.like(int(known) // by)
-
         name = self.names[buffer] if buffer in self.layouts else self.view(buffer, dtype)
-        text = f"{name}[{self.code(divided(view.lanes * view.bits // buffer.dtype.bits))}]"
-        if view.lanes > dtype.lanes:
-            text += f"[{self.code(apply('bitand', divided(view.bits // buffer.dtype.bits), view.lanes - 1))}]"
-        return Code(text, dtype)
+        each = max(view.bits // buffer.dtype.bits, 1)
+        whole, rest = _divmod(cast(index, I32), view.lanes * each)
+        lane = f"[{self.code(_divmod(rest, each)[0])}]" if view.lanes > dtype.lanes else ""
+        return Code(f"{name}[{self.code(whole)}]{lane}", dtype)
 
     def element(self, buffer: Buffer, index: Expr) -> Code:
         return super().element(buffer, cast(index, I32))
 
     def field(self, buffer: Buffer, index: Expr) -> Expr:
         """The first bit of a narrow element within its word."""
-        return apply("mul", apply("bitand", cast(index, I32), 32 // buffer.dtype.bits - 1), buffer.dtype.bits)
+        return apply("mul", _divmod(cast(index, I32), 32 // buffer.dtype.bits)[1], buffer.dtype.bits)
 
     def read(self, buffer: Buffer, index: Expr, dtype: DType) -> Expr:
         if self.is_private(buffer):
