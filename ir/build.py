@@ -34,7 +34,10 @@ def ceil_div(a: Expr, b: int) -> Expr:
 
 
 def product(factors: Iterable[Expr]) -> Expr:
-    return reduce(lambda a, b: b if a is ONE else a * b, factors, ONE)
+    total: Expr = ONE
+    for factor in factors:
+        total = factor if total is ONE else total * factor
+    return total
 
 
 def flat_index(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:

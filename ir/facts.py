@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf, prod
 
@@ -247,14 +247,18 @@ def _extreme(expr: Expr, loop: For, upper: bool, facts: Facts) -> Expr | None:
             case Op("mod", (_, Const(int(d)))) if d > 0:
                 bound = Const(d - 1 if up else 0)
             case Op("floordiv" | "mul" | "min" | "max" as op, args):
-                if op in ("min", "max") or (
-                    all(facts.interval(arg)[0] >= 0 for arg in args if op == "mul" and arg != loop.var)
-                    and (op == "mul" or (loop.var not in args[1].free and facts.interval(args[1])[0] >= 0))
-                ):
-                    parts = [_extreme(arg, loop, up, facts) for arg in args]
-                    if all(part is not None for part in parts):
-                        bound = Op(op, tuple(part for part in parts if part is not None), I64)
+                parts = [part for arg in args if (part := _extreme(arg, loop, up, facts)) is not None]
+                if len(parts) == 2 and _grows(op, args, parts, loop.var, facts):
+                    bound = Op(op, tuple(parts), I64)
         if bound is None:
             return None
         total += (linear(bound) - Linear({atom: 1})) * coefficient
     return total.expr
+
+
+def _grows(op: str, args: Sequence[Expr], ends: Sequence[Expr], var: Var, facts: Facts) -> bool:
+    """Whether an operator grows with each operand that holds `var`, between those operands and their `ends`."""
+    steady = [var not in arg.free and facts.interval(arg)[0] >= 0 for arg in args]
+    if op == "mul":
+        return any(steady) or all(facts.interval(value)[0] >= 0 for value in (*args, *ends))
+    return steady[1] or op != "floordiv"

@@ -21,9 +21,9 @@ Operators, with the meaning that the language gives them:
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 from .errors import Span
 from .types import BOOL, I64, DType
@@ -36,6 +36,7 @@ class Expr:
     """A pure value. Python's operators build nodes, and take plain numbers as constants."""
 
     dtype: DType
+    __dataclass_fields__: ClassVar[dict[str, Field[object]]]
 
     @cached_property
     def _key(self) -> tuple[object, ...]:
@@ -52,7 +53,7 @@ class Expr:
         return self is other or (isinstance(other, Expr) and self._hash == other._hash and self._key == other._key)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:  # cached hashes hold in one process only
-        return type(self), tuple(getattr(self, f.name) for f in fields(self))  # type: ignore[arg-type]
+        return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -179,6 +180,7 @@ class Op(Expr):
         return self.args
 
 
+@dataclass(frozen=True)
 class Stmt:
     """A statement. A body is a tuple of them."""
 

@@ -1,11 +1,11 @@
 """Every read and write in a body, with the loops and conditions around it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ..build import conjuncts, negate
 from ..facts import Facts, Path
-from ..nodes import Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, While
+from ..nodes import Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from ..plan import Atomic
 from ..walk import expressions, is_static
 
@@ -91,6 +91,14 @@ def map_inside(stmt: Stmt, facts: Facts, change: Callable[[Body, Facts], Body]) 
         orelse = stmt.orelse and change(stmt.orelse, facts.assuming(negate(stmt.condition)))
         return If(stmt.condition, change(stmt.body, facts.assuming(stmt.condition)), orelse)
     return stmt
+
+
+def among(variables: Collection[Var]) -> Callable[[For], bool]:
+    return lambda loop: loop.var in variables
+
+
+def of_kind(*kinds: str) -> Callable[[For], bool]:
+    return lambda loop: loop.kind in kinds
 
 
 def map_loops(body: Body, facts: Facts, chosen: Callable[[For], bool], change: Callable[[For, Facts], Body]) -> Body:

@@ -74,7 +74,7 @@ def classify(loop: For, facts: Facts) -> LoopClass:
     result = LoopClass(breaks=breaks(loop.body))
     if loop.independent or result.breaks:
         return result
-    changing = {loop.var, *writes(loop.body)}
+    changing: set[Var | Buffer] = {loop.var, *writes(loop.body)}
     doubtful = []
     for conflict in conflicts(loop, facts):
         buffer = conflict.first.buffer

@@ -58,7 +58,7 @@ class Conflict:
             values = system.example(system.points()) if system.exact else {}
         except too_hard():
             values = {}
-        parts = []
+        parts: list[str] = []
         for access, scope in zip((self.first, self.second), scopes, strict=True):
             known = {var: Const(values[name]) for var, name in scope.items() if values and isinstance(var, Var)}
             known |= {size: Const(value) for size, value in (sizes_in(system, values) if values else {}).items()}
@@ -109,7 +109,7 @@ def _equal(a: Access, b: Access, loop: For, facts: Facts, written: Collection[Bu
 
     This settles most questions without isl, and some that it cannot express, such as `i * N + j`.
     """
-    changing = {loop.var, *(inner.var for inner in a.loops + b.loops), *written}
+    changing: set[Var | Buffer] = {loop.var, *(inner.var for inner in a.loops + b.loops), *written}
     pending = [(linear(x), linear(y)) for x, y in zip(a.load.indices, b.load.indices, strict=True)]
     equal: set[Expr] = set()
 
@@ -133,7 +133,7 @@ def _equal(a: Access, b: Access, loop: For, facts: Facts, written: Collection[Bu
             f for atom in x.depending_on(changing).terms for f in factors(atom) if not f.free.isdisjoint(changing)
         ]
         for digit in dict.fromkeys(digits):
-            part = x.where(lambda atom, _, digit=digit: factors(atom).count(digit) == 1)  # type: ignore[misc]
+            part = Linear({atom: c for atom, c in x.terms.items() if factors(atom).count(digit) == 1})
             step = Linear({})
             for atom, c in part.terms.items():
                 step += linear(product(f for f in factors(atom) if f != digit)) * c

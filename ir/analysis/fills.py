@@ -72,26 +72,19 @@ def _overwritten(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts
         return False
     elements = [f"e{axis}" for axis in range(len(buffer.shape))]
     parameters: dict[Expr, str] = {}
-
-    def image(system: System, *constraints: str):  # type: ignore[no-untyped-def]
-        import islpy
-
-        points = system.points(*constraints, first=elements)
-        return points.project_out(islpy.dim_type.set, len(elements), len(system.variables))
-
     try:
         whole = System(facts, parameters=parameters)
         for step in facts.path:  # the loops around are fixed here, so they are parameters
             tests = [step.start <= step.var, step.var < step.stop] if isinstance(step, For) else [step]
             whole.constraints += [whole.condition(test, {}) for test in tests if isinstance(test, Expr)]
         limits = [f"0 <= {e} < {whole.term(extent, {})}" for e, extent in zip(elements, buffer.shape, strict=True)]
-        left = image(whole, *limits, *(f"e{axis} = {whole.term(var, {})}" for axis, var in fixed.items()))
+        left = whole.image(elements, *limits, *(f"e{axis} = {whole.term(var, {})}" for axis, var in fixed.items()))
         for store in stores:
             system = System(facts, parameters=parameters)
             names = system.enter(store.path)
             equal = [f"{e} = {system.term(i, names)}" for e, i in zip(elements, store.load.indices, strict=True)]
             if system.exact:
-                left = left.subtract(image(system, *equal))
+                left = left.subtract(system.image(elements, *equal))
         return bool(left.is_empty())
     except too_hard():
         return False

@@ -1,6 +1,6 @@
 """Sets of iterations in isl. What is not affine is left free, which can only make a set larger."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import TYPE_CHECKING
@@ -90,9 +90,9 @@ class System:
             case Op("mod", (a, Const(int(d)))) if d > 0:
                 return f"({self.term(a, names)} mod {d})"
             case Op("min" | "max" as op, args):
-                name, (a, b) = self.fresh(), (self.term(arg, names) for arg in args)
+                name, (x, y) = self.fresh(), (self.term(arg, names) for arg in args)
                 sign = "<=" if op == "min" else ">="
-                self.constraints.append(f"(({name} = {a} and {a} {sign} {b}) or ({name} = {b} and {b} {sign} {a}))")
+                self.constraints.append(f"(({name} = {x} and {x} {sign} {y}) or ({name} = {y} and {y} {sign} {x}))")
                 return name
         return self._unknown(atom, names)
 
@@ -124,6 +124,12 @@ class System:
             f"[{', '.join(self.parameters.values())}] -> {{ [{', '.join([*first, *self.variables])}] : {formula} }}"
         )
 
+    def image(self, elements: Sequence[str], *extra: str) -> "islpy.Set":
+        """The values that `extra` allows the new variables `elements`."""
+        import islpy
+
+        return self.points(*extra, first=elements).project_out(islpy.dim_type.set, len(elements), len(self.variables))
+
     def example(self, points: "islpy.Set") -> dict[str, int]:
         """Small values of the variables and parameters for which all the constraints hold."""
         import islpy
@@ -141,11 +147,13 @@ class System:
         values = {name: atom for atom, name in self.parameters.items()}
 
         def convert(node: "islpy.AstExpr") -> Expr:
-            if node.get_type() == islpy.ast_expr_type.id:
+            kind = islpy.ast_expr_type(node.get_type())
+            if kind == islpy.ast_expr_type.id:
                 return values[node.id_get_id().get_name()]
-            if node.get_type() == islpy.ast_expr_type.int:
+            if kind == islpy.ast_expr_type.int:
                 return Const(node.int_get_val().to_python())
-            name, args = node.op_get_type().name, [convert(node.op_get_arg(n)) for n in range(node.op_get_n_arg())]
+            name = islpy.ast_expr_op_type(node.op_get_type()).name
+            args = [convert(node.op_get_arg(n)) for n in range(node.op_get_n_arg())]
             if name in ("ge", "gt"):
                 name, args = "l" + name[1], args[::-1]
             op = OPERATORS[name]

@@ -8,6 +8,7 @@ from ..build import all_of, any_of, binary, cast, conjuncts, zero
 from ..nodes import Body, Const, Expr, If, Load, Op, Stmt, Store
 from ..plan import Atomic
 from ..types import BOOL, DType
+from ..walk import is_static
 
 COMMUTATIVE = ("add", "mul", "min", "max", "fmin", "fmax", "bitand", "bitor", "bitxor", "and", "or")
 
@@ -68,7 +69,7 @@ class Selection:
     def identity(self) -> tuple[Expr, ...]:
         rest = [zero(cell.dtype) for cell in self.cells[1:]]
         if self.ties:
-            rest[0] = Const(-1, rest[0].dtype)
+            rest[0] = _worst(rest[0].dtype, self.ties == "lt")
         return _worst(self.cells[0].dtype, self.least), *rest
 
     def condition(self, cells: Sequence[Load], values: Sequence[Expr]) -> Expr:
@@ -108,9 +109,9 @@ def _update(store: Store) -> Update | None:
     operand = _operand(value, cast(cell, value.dtype), op) if op in COMMUTATIVE else None
     if operand is None or cell.buffer in operand.free or (cell.dtype == BOOL and value.dtype != BOOL):
         return None
-    if value.dtype != cell.dtype and not cell.dtype.is_float and op in ("min", "max"):  # wrapping breaks the order
-        if not (isinstance(operand, Op) and operand.op == "cast" and operand.args[0].dtype == cell.dtype):
-            return None
+    widened = isinstance(operand, Op) and operand.op == "cast" and operand.args[0].dtype == cell.dtype
+    if value.dtype != cell.dtype and not cell.dtype.is_float and op in ("min", "max") and not widened:
+        return None  # wrapping breaks the order
     if cell.dtype.is_float and cell.dtype.bits < 32 and op in ("add", "mul"):
         return None
     return Update(op, (cell,), (cast(operand, cell.dtype),))
@@ -152,7 +153,8 @@ def _selection(stmt: If) -> Selection | None:
                 if {key.target, key.value} == set(sides):
                     ordered = [key, *(store for store in stores if store is not key)]
                     cells, values = tuple(s.target for s in ordered), tuple(s.value for s in ordered)
-                    for ties in ("lt", "gt") if tied and cells[1:] else () if tied else ("",):
+                    ranked = cells[1:] and cells[1].dtype.is_integer and (len(cells) == 2 or is_static(values[1]))
+                    for ties in ("lt", "gt") if tied and ranked else () if tied else ("",):
                         found = Selection(sides[0] == key.value, op == "lt", ties, cells, values, provided)
                         if not tied or found.condition(cells, values) == test:
                             return found

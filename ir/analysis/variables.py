@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ..facts import Facts, size_of
-from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Op, Store
+from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store
 from ..walk import is_static, map_bodies, map_own, replace_loads, statements, subexpressions, uses
 from .accesses import map_inside
 from .fills import is_scratch_of
@@ -50,8 +50,14 @@ def privatise_variables(body: Body, facts: Facts) -> Body:
     for alloc in (s for s in body if isinstance(s, Alloc) and s.buffer.scope == "auto"):
         users = [stmt for stmt in result if alloc.buffer in uses((stmt,))]
         if users and isinstance(loop := users[-1], For) and 0 < (size_of(alloc.buffer.shape) or 0) <= LARGEST_MOVED:
-            unused = all(isinstance(stmt, Store) and is_static(stmt.value) for stmt in users[:-1])
+            unused = all(_sets(stmt, alloc.buffer) for stmt in users[:-1])
             if unused and is_scratch_of(loop, alloc.buffer, facts):
                 moved, dropped = replace(loop, body=(alloc, *loop.body)), [alloc, *users[:-1]]
                 result = [moved if s is loop else s for s in result if not any(s is old for old in dropped)]
     return tuple(map_inside(stmt, facts, privatise_variables) for stmt in result)
+
+
+def _sets(stmt: Stmt, buffer: Buffer) -> bool:
+    return (
+        isinstance(stmt, Store) and stmt.target.buffer is buffer and not stmt.target.checked and is_static(stmt.value)
+    )

@@ -4,8 +4,9 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 
-from ..analysis.accesses import map_loops, placed
+from ..analysis.accesses import among, map_loops, placed
 from ..analysis.classes import mark_independent
 from ..analysis.fills import place_fills
 from ..errors import CompileError, Span
@@ -130,7 +131,8 @@ class Scheduling:
                 made = self._split(first, [rows], results[::2]), self._split(second, [columns], results[1::2])
                 self._reorder([made[0][0], made[1][0], made[0][1], made[1][1]])
             case "fuse", [_, _, *_], 1 if names == arguments:
-                self._fuse([self.loops(name) for name in names], results[0].name)
+                reduce(partial(self._fuse, name=results[0].name), [self.loops(name) for name in names])
+                self.body = confirm(self.body, self.facts)
             case "reorder", [_, _, *_], 0 if names == arguments:
                 self._reorder([self.loops(name) for name in names])
             case "distribute", [Name() as loop], 0:
@@ -196,25 +198,18 @@ class Scheduling:
         self.heirs |= {old: new[-1] for old, new in made.items()}
         return [set(level) for level in zip(*made.values(), strict=True)]
 
-    def _fuse(self, groups: list[set[Var]], name: str) -> None:
-        outer = groups[0]
-        for inner in groups[1:]:
-            pairs = {
-                (loop.var, other.var)
-                for loop in loops(self.body)
-                if loop.var in outer
-                for other in loops(loop.body)
-                if other.var in inner
-            }
-            if not pairs:
-                raise Refusal("each loop must be inside the one before it", "reorder them first")
-            made = {old: Var(name) for old, _ in pairs}
-            self._change(
-                set(made), lambda loop, facts, inner=inner, made=made: fuse(loop, facts, inner, made[loop.var])
-            )  # type: ignore[misc]
-            self.heirs |= {old: made[pair[0]] for pair in pairs for old in pair}
-            outer = set(made.values())
-        self.body = confirm(self.body, self.facts)
+    def _fuse(self, outer: set[Var], inner: set[Var], name: str) -> set[Var]:
+        pairs = [
+            (loop.var, other.var)
+            for loop in filter(among(outer), loops(self.body))
+            for other in filter(among(inner), loops(loop.body))
+        ]
+        if not pairs:
+            raise Refusal("each loop must be inside the one before it", "reorder them first")
+        made = {old: Var(name) for old, _ in pairs}
+        self._change(set(made), lambda loop, facts: fuse(loop, facts, inner, made[loop.var]))
+        self.heirs |= {old: made[pair[0]] for pair in pairs for old in pair}
+        return set(made.values())
 
     def _reorder(self, order: list[set[Var]]) -> None:
         if sum(map(len, order)) != len(set().union(*order)):
@@ -301,11 +296,10 @@ class Scheduling:
         def copying(loop: For) -> list[bool]:
             staged = {s.buffer for s in loop.body if isinstance(s, Alloc) and s.buffer.name in self.copies}
             work = [stmt for stmt in loop.body if not isinstance(stmt, Alloc)]
-            flags = [
+            return [
                 writes([s]) <= staged and writes([s]).isdisjoint(writes(work[:n] + work[n + 1 :]))
                 for n, s in enumerate(work)
             ]
-            return flags
 
         def change(loop: For, facts: Facts) -> Body:
             if isinstance(stages, int) and not any(copying(loop)):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from ..analysis.accesses import map_loops, placed
+from ..analysis.accesses import among, map_loops, placed
 from ..analysis.classes import commutes
 from ..analysis.dependence import conflicts
 from ..build import guarded, within
@@ -33,10 +33,7 @@ def reorder(body: Body, facts: Facts, order: Sequence[Collection[Var]]) -> Body:
             if n not in places:
                 groups.insert(n - places[0], {chain[n]})
     for n in range(len(groups) - 1, 0, -1):
-        moving, outer = groups[n], {var for group in groups[:n] for var in group}
-        body = sink_all(
-            body, facts, lambda loop, moving=moving: loop.var in moving, lambda loop, outer=outer: loop.var in outer
-        )  # type: ignore[misc]
+        body = sink_all(body, facts, among(groups[n]), among({var for group in groups[:n] for var in group}))
     return body
 
 

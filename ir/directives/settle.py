@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from math import prod
 
-from ..analysis.accesses import accesses, map_inside, map_loops, placed
+from ..analysis.accesses import accesses, map_inside, map_loops, of_kind, placed
 from ..errors import CompileError
 from ..facts import Facts, extent_of
 from ..nodes import ZERO, Body, For, Stmt, Var
@@ -92,7 +92,7 @@ def interleave(body: Body, facts: Facts) -> Body:
             raise
 
     for kind in ("vectorize", "vthread"):
-        body = map_loops(body, facts, lambda loop, kind=kind: loop.kind == kind, jam)  # type: ignore[misc]
+        body = map_loops(body, facts, of_kind(kind), jam)
     return body
 
 

@@ -34,7 +34,7 @@ def window(found: list[Access], body: Body, facts: Facts, merged: bool) -> Windo
     With `merged`, loops that together cover a run without gaps share a coordinate too.
     """
     buffer = found[0].buffer
-    changing = {*writes(body), *declared(body), *(loop.var for access in found for loop in access.loops)}
+    changing: set[Var | Buffer] = {*writes(body), *declared(body), *(loop.var for a in found for loop in a.loops)}
     written, checked = any(a.write for a in found), any(a.load.checked for a in found)
     result, by_variable = Window(), dict[Var, Expr]()
     for axis, extent in enumerate(buffer.shape):
@@ -49,13 +49,13 @@ def window(found: list[Access], body: Body, facts: Facts, merged: bool) -> Windo
             continue
         loops = [loop for loop in found[0].loops if loop.var in indices[0].free]
         same = plain and all(index == indices[0] for index in indices)
-        if same and all(_rectangular(loop, changing) and (loop.independent or not written) for loop in loops):
-            if not written or len({access.load for access in found}) == 1:
-                for loop in (loop for loop in loops if loop.var not in by_variable):
-                    by_variable[loop.var] = var = Var(loop.var.name)
-                    result.coordinates.append(Coordinate(var, loop.stop, (loop.var,) * len(found), loop.kind))
-                result.source.append(substitute(indices[0], by_variable))
-                continue
+        one_to_one = all(loop.independent for loop in loops) and len({access.load for access in found}) == 1
+        if same and all(_rectangular(loop, changing) for loop in loops) and (one_to_one or not written):
+            for loop in (loop for loop in loops if loop.var not in by_variable):
+                by_variable[loop.var] = var = Var(loop.var.name)
+                result.coordinates.append(Coordinate(var, loop.stop, (loop.var,) * len(found), loop.kind))
+            result.source.append(substitute(indices[0], by_variable))
+            continue
         result.source.append(var := Var(name))
         result.coordinates.append(Coordinate(var, extent, tuple(indices), step=1))
     return result

@@ -164,11 +164,7 @@ class Widths:
                 assert isinstance(target, Load)
                 update = reduction_in(stmt)
                 if isinstance(update, Update):
-                    return (
-                        update.merge([target], [to_narrow(read(update.operands[0]))])
-                        if update.op in ("add", "min", "max")
-                        else ()
-                    )
+                    return update.merge([target], [to_narrow(read(update.operands[0]))])
                 return (Store(target, to_narrow(read(stmt.value))),)
             return (map_own(stmt, read),)
 
@@ -235,9 +231,7 @@ class Widths:
                         stmt = For(var, ends[0], ends[1], visit(stmt.body, here.inside(stmt)), stmt.kind)
                     result.append(Let(var, ends[0]) if isinstance(stmt, Let) else stmt)
                 else:
-                    result.append(
-                        map_own(map_inside(stmt, here, visit), lambda e, here=here: cast(value(e, here), e.dtype))
-                    )  # type: ignore[misc]
+                    result.append(map_own(map_inside(stmt, here, visit), lambda e: cast(value(e, here), e.dtype)))
             return tuple(result)
 
         return visit(body, facts), scalars
