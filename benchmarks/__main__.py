@@ -16,8 +16,8 @@ import tkc
 from tkc.workers import Pool, Worker, cores
 
 from . import report, rig
+from .catalogue import SUITES, WORKLOADS
 from .rig import Contender, Setup
-from .suite import SUITE
 
 ROUNDS = 3  # contenders take turns, so that a slow spell of the machine falls on all of them
 STARTED = time.monotonic()
@@ -87,7 +87,7 @@ class Run:
 
     def measure(self, setup: Setup, contenders: list[Contender], tune: float) -> None:
         name = setup.workload
-        row = {"file": SUITE[name].path.name, "peers": {}, "tkc": {}, "errors": {}, "trials": {}}
+        row = {"file": WORKLOADS[name].path.name, "peers": {}, "tkc": {}, "errors": {}, "trials": {}}
         row["bytes"] = self.attempt(name, "reference", partial(rig.traffic, setup))
         for device in self.record["devices"] if tune else ():
             contenders = contenders + self.tuned(setup, device, tune, row)
@@ -111,6 +111,7 @@ class Run:
 
 @click.command(context_settings={"show_default": True})
 @click.option("--device", "devices", default="", help="Devices of one piece of hardware, such as cuda,opencl,vulkan.")
+@click.option("--suite", type=click.Choice(list(SUITES)), default="main")
 @click.option("--only", default="", help="Workloads, such as blur,jacobi.")
 @click.option("--tune", default=0.0, metavar="SECONDS", help="Also tune each kernel on each device for this long.")
 @click.option("--peers", type=click.Choice(["all", "torch", "eager", "none"]), default="all",
@@ -120,15 +121,15 @@ class Run:
 @click.option("--jobs", type=click.IntRange(1), default=max(2, min(cores() - 2, 16)), help="Processes that compile.")
 @click.option("--limit", default=300.0, metavar="SECONDS", help="The longest that one compile or timing may take.")
 def main(
-    devices: str, only: str, tune: float, peers: str, out: Path, scale: str | None, jobs: int, limit: float
+    devices: str, suite: str, only: str, tune: float, peers: str, out: Path, scale: str | None, jobs: int, limit: float
 ) -> None:
     """Check every workload against a float64 reference, and time tkc and its peers on it.
 
     Writes results.md, results.json and benchmark.png. Exits with 1 if tkc failed anywhere.
     """
-    names = only.split(",") if only else list(SUITE)
-    if unknown := set(names) - set(SUITE):
-        raise click.BadParameter(f"no {', '.join(unknown)} among {', '.join(SUITE)}", param_hint="--only")
+    names = only.split(",") if only else list(SUITES[suite])
+    if unknown := set(names) - set(WORKLOADS):
+        raise click.BadParameter(f"no {', '.join(unknown)} among {', '.join(WORKLOADS)}", param_hint="--only")
     out.mkdir(parents=True, exist_ok=True)
     with Worker() as worker:
         run, kinds = Run(worker, jobs, limit), set()

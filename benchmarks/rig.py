@@ -17,6 +17,7 @@ from tkc.ir.driver import Directives
 from tkc.runtime.memory import raw
 from tkc.workers import Pool
 
+from .catalogue import WORKLOADS
 from .suite import SUITE, Scale
 
 HALIDE = {"halide-adams2019": "Adams2019", "halide-mullapudi": "Mullapudi2016", "halide-li2018": "Li2018"}
@@ -47,19 +48,19 @@ class Contender:
 
 
 def peers(setup: Setup, which: str) -> list[Contender]:
-    workload, labels = SUITE[setup.workload], []
+    workload, labels = WORKLOADS[setup.workload], []
     if which != "none" and not workload.rows:
         labels.append("torch")
     if which in ("torch", "all") and workload.compiles:
         labels.append("torch.compile")
     found = [Contender(f"{label}{'*' * n}", form=n) for label in labels for n in range(len(workload.peers))]
-    if which == "all" and setup.place == "cpu":
+    if which == "all" and setup.place == "cpu" and setup.workload in SUITE:
         found += [Contender(label) for label in ("numba", *HALIDE) if (setup.workload, label) not in TOO_SLOW]
     return found
 
 
 def kernel_on(setup: Setup, device: str, schedule: str | Directives = "auto") -> tkc.Kernel:
-    workload = SUITE[setup.workload]
+    workload = WORKLOADS[setup.workload]
     return tkc.load(workload.path)[workload.name].on(device, schedule=schedule)
 
 
@@ -76,7 +77,7 @@ class Case:
     """A workload's inputs and reference, shared by all its contenders."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.workload = setup, SUITE[setup.workload]
+        self.setup, self.workload = setup, WORKLOADS[setup.workload]
         self.arguments = self.workload.arguments(setup.scale, setup.place)
         self.sizes = self.workload.sizes(setup.scale)
         self.checked: dict[Contender, tuple[Callable[[], object], Callable[[], object], float]] = {}
@@ -128,7 +129,8 @@ class Case:
             function, arguments = self.workload.peers[who.form], self.fresh(list(self.arguments), torch.clone)
             if who.label.startswith("torch.compile"):
                 options = {"coordinate_descent_tuning": self.setup.place == "cuda"}
-                function = torch.compile(function, dynamic=False, options=options)
+                compiled = torch.compile(self.workload.step or function, dynamic=False, options=options)
+                function = partial(function, step=compiled) if self.workload.step else compiled
             return partial(function, *arguments), wait, arguments
         arguments = self.fresh(self.on_host, np.array)
         shape, dtype = tuple(self.reference.shape), np.float32 if self.reference.is_floating_point() else np.int32
@@ -177,7 +179,7 @@ def open_device(name: str) -> tuple[str, bool]:
 def warm(setup: Setup, who: Contender) -> None:
     """Fills the disk cache of the contender's compiler."""
     if who.device:
-        workload, kernel = SUITE[setup.workload], kernel_on(setup, who.device)
+        workload, kernel = WORKLOADS[setup.workload], kernel_on(setup, who.device)
         shaped = [
             np.broadcast_to(torch.empty((), dtype=a.dtype).numpy(), a.shape) if isinstance(a, Tensor) else a
             for a in workload.arguments(setup.scale, "meta")
@@ -204,7 +206,7 @@ def traffic(setup: Setup) -> int:
     """The bytes that a workload bound by memory must move, and 0 for any other."""
     shared = case(setup)
     read = sum(a.nbytes for a in shared.arguments if isinstance(a, Tensor))
-    return shared.workload.passes * (read + 4 * shared.reference.numel())
+    return shared.workload.passes * (read + shared.workload.width * shared.reference.numel())
 
 
 def copy_bandwidth(place: str) -> float:

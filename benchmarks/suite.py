@@ -30,8 +30,10 @@ class Workload:
     keywords: Callable[..., dict[str, int]] = field(default=lambda *_: {})  # sizes that no input fixes
     updates: int | None = None  # the argument that holds the result, if the kernel works in place
     passes: int = 0  # if memory bounds it: how often the arguments and the result must cross the bus
+    width: int = 4  # the bytes in an element of the result
     rows: int = 0  # if the eager peer needs an enormous temporary: the reference makes this many rows at a time
     compiles: bool = True  # whether torch.compile can trace the peer
+    step: Callable[..., object] | None = None  # if the peer loops in Python: the body, which alone is compiled
     tolerance: float = 1e-4  # on the largest error, as a share of the largest value
     judged: Callable[..., Tensor] = field(default=lambda result, *_: result)  # what of a result is compared
 

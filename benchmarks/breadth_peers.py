@@ -1,0 +1,150 @@
+"""What a PyTorch user would write for each workload of `breadth.py`. On float64 inputs these are also the references.
+
+A peer that loops in Python takes its loop's body as `step`, so that torch.compile can be given that alone.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+D2Q9 = [(0, 0), (1, 0), (0, 1), (-1, 0), (0, -1), (1, 1), (-1, 1), (-1, -1), (1, -1)]
+WORD = 0xFFFFFFFF
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def syrk(a: Tensor, c: Tensor, alpha: float, beta: float) -> Tensor:
+    lower = torch.ones_like(c, dtype=torch.bool).tril()
+    return torch.where(lower, torch.addmm(c, a, a.T, alpha=alpha, beta=beta), c)
+
+
+def covariance(data: Tensor) -> Tensor:
+    centred = data - data.mean(0)
+    return centred.T @ centred / (len(data) - 1)
+
+
+def lu(a: Tensor) -> Tensor:
+    """PyTorch must pivot on the CPU, which moves no row of a matrix whose diagonal dominates."""
+    return torch.linalg.lu_factor_ex(a, pivot=not a.is_cuda).LU
+
+
+def relax(d: Tensor, column: Tensor, row: Tensor) -> Tensor:
+    return torch.minimum(d, column[:, None] + row)
+
+
+def floyd_warshall(d: Tensor, step: Callable[..., Tensor] = relax) -> Tensor:
+    for k in range(len(d)):
+        d = step(d, d[:, k], d[k])
+    return d
+
+
+def maxwell(ex: Tensor, ey: Tensor, hz: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    ey[1:].sub_(hz[1:] - hz[:-1], alpha=0.5)
+    ex[:, 1:].sub_(hz[:, 1:] - hz[:, :-1], alpha=0.5)
+    hz[:-1, :-1].sub_(ex[:-1, 1:] - ex[:-1, :-1] + ey[1:, :-1] - ey[:-1, :-1], alpha=0.7)
+    return ex, ey, hz
+
+
+def fdtd(start: Tensor, steps: int, step: Callable[..., tuple[Tensor, ...]] = maxwell) -> Tensor:
+    fields = torch.zeros_like(start), torch.zeros_like(start), start.clone()
+    for _ in range(steps):
+        fields = step(*fields)
+    return fields[2]
+
+
+def diffuse(u: Tensor) -> Tensor:
+    m = slice(1, -1)
+    around = u[:-2, m, m] + u[2:, m, m] + u[m, :-2, m] + u[m, 2:, m] + u[m, m, :-2] + u[m, m, 2:]
+    new = u.clone()
+    new[m, m, m] = 0.25 * u[m, m, m] + 0.125 * around
+    return new
+
+
+def heat3d(u: Tensor, steps: int, step: Callable[..., Tensor] = diffuse) -> Tensor:
+    for _ in range(2 * steps):
+        u = step(u)
+    return u
+
+
+def lattice_boltzmann(before: Tensor, omega: float) -> Tensor:
+    f = [plane.roll((cy, cx), (0, 1)) for plane, (cx, cy) in zip(before, D2Q9)]
+    rho = sum(f)
+    ux, uy = (f[1] - f[3] + f[5] - f[6] - f[7] + f[8]) / rho, (f[2] - f[4] + f[5] + f[6] - f[7] - f[8]) / rho
+    rest, after = 1 - 1.5 * (ux * ux + uy * uy), []
+    for plane, (cx, cy) in zip(f, D2Q9):
+        cu, weight = 3 * cx * ux + 3 * cy * uy, 4 / 9 / 4 ** (cx * cx + cy * cy)
+        after.append(plane.lerp(weight * rho * (rest + cu + 0.5 * cu * cu), omega))
+    return torch.stack(after)
+
+
+def fft(x: Tensor) -> Tensor:
+    return torch.view_as_real(torch.fft.fft(torch.view_as_complex(x)))
+
+
+def _calls(z: Tensor, strike: Tensor, volatility: float) -> Tensor:
+    return ((volatility * z - 0.5 * volatility**2).exp() - strike[:, None]).relu().mean(1)
+
+
+def monte_carlo(strike: Tensor, volatility: float, paths: int, seed: int) -> Tensor:
+    a, b = torch.arange(paths, device=strike.device), 0
+    for r in range(10):
+        product = a * 0xD256D193
+        a, b = ((product >> 32) ^ (seed + r * 0x9E3779B9) ^ b) & WORD, product & WORD
+    u, v = (((bits >> 9).to(strike.dtype) + 0.5) / 2**23 for bits in (a, b))
+    return _calls((-2 * u.log()).sqrt() * (2 * math.pi * v).cos(), strike, volatility)
+
+
+def monte_carlo_by_randn(strike: Tensor, volatility: float, paths: int, seed: int) -> Tensor:
+    """Other random numbers, so it agrees only to within the sampling error."""
+    return _calls(torch.randn(paths, device=strike.device, dtype=strike.dtype), strike, volatility)
+
+
+def int4_gemv(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
+    x, scale = widened(x), widened(scale)
+    low, high = (half.to(x.dtype) - 8 for half in (packed & 15, packed >> 4))
+    return ((low * x[0::2] + high * x[1::2]).view(*scale.shape, 16) * scale[..., None]).sum((1, 2))
+
+
+def rotary(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
+    (first, second), c, s = x.chunk(2, -1), cosine[:, None], sine[:, None]
+    return torch.cat([first * c - second * s, second * c + first * s], -1).to(x.dtype)
+
+
+def attention_widened(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Faster on a CPU that has no f16 arithmetic."""
+    return F.scaled_dot_product_attention(widened(q), widened(k), widened(v)).to(q.dtype)
+
+
+def embedding_bag(table: Tensor, index: Tensor, start: Tensor) -> Tensor:
+    return F.embedding_bag(index, table, start, mode="sum", include_last_offset=True)
+
+
+def message_passing(x: Tensor, source: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    return torch.zeros_like(x).index_add_(0, target, x[source] * weight[:, None])
+
+
+def compact(x: Tensor, threshold: float) -> Tensor:
+    kept = x[x > threshold]
+    return F.pad(kept, (0, len(x) - len(kept)))
+
+
+def sobel(rgb: Tensor) -> Tensor:
+    r, g, b = rgb.int().unbind(2)
+    grey = F.pad(((77 * r + 150 * g + 29 * b) >> 8).short()[None], (1, 1, 1, 1), mode="replicate")[0]
+    across, down = grey[:, 2:] - grey[:, :-2], grey[2:] - grey[:-2]
+    gx, gy = across[:-2] + 2 * across[1:-1] + across[2:], down[:, :-2] + 2 * down[:, 1:-1] + down[:, 2:]
+    return (gx.abs() + gy.abs()).clamp(max=255).to(torch.uint8)
+
+
+def median(image: Tensor) -> Tensor:
+    height, width = image.shape
+    window = [image[y : height - 2 + y, x : width - 2 + x] for y in range(3) for x in range(3)]
+    for done in range(5):
+        for k in range(8 - done):
+            window[k], window[k + 1] = window[k].minimum(window[k + 1]), window[k].maximum(window[k + 1])
+    return window[4]
