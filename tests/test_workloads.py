@@ -11,13 +11,14 @@ import torch
 
 import tkc
 from benchmarks import report, staged
+from benchmarks.catalogue import WORKLOADS
 from benchmarks.suite import SUITE
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR")
 
 
 def error(name, device, scale):
-    workload = SUITE[name]
+    workload = WORKLOADS[name]
     arguments = workload.arguments(scale)
     reference = workload.reference(arguments)
     ours = [a.numpy().copy() if isinstance(a, torch.Tensor) else a for a in arguments]
