@@ -80,7 +80,7 @@ def test_check_says_how_it_copes_with_large_sizes(monkeypatch):
 
 def test_check_tests_promises():
     assert "promise of `parallel` holds" in tkc("run scatter.tk --size N=50 --check")
-    assert "parallel" in tkc("run scatter.tk -i to=twice.npy --check", 1)
+    assert "`i` are not independent" in tkc("run scatter.tk -i to=twice.npy --check", 1)
 
 
 @pytest.mark.parametrize(

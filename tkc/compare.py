@@ -171,7 +171,7 @@ def audit(kernel: Runnable, arguments: Arguments, got: Results, seconds: float) 
     ir, target, sizes = kernel.ir, kernel.device.target, kernel.solve(**arguments)
     directives = kernel.choose(target, driver.Sizes(sizes), kernel.tuned(sizes))[1]
     steps, rate = work.count(ir, work.symbols(ir, arguments)).steps, judge(kernel.device)[1]
-    scheduled = driver.schedule(ir, directives or ())
+    scheduled = driver.schedule(ir, directives) if directives else ir
     if any(loop.promised for loop in walk.loops(scheduled.body)):
         if steps > PROMISE_STEPS:
             yield "the promise of `parallel` was NOT tested, since these sizes are too large for interp"
