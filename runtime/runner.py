@@ -79,7 +79,7 @@ class Runner:
         self.functions = {function: index for index, function in enumerate(plan.functions)}
 
         steps = list(statements(plan.steps))
-        computed: list[Expr] = []
+        computed: list[Expr] = [extent for buffer in plan.scratch for extent in buffer.shape]
         for step in steps:
             if isinstance(step, Launch):
                 pairs = zip(step.arguments, step.function.scalars, strict=True)
