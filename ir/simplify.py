@@ -127,27 +127,30 @@ def divide(form: Linear, divisor: int, facts: Facts) -> tuple[Linear, Linear]:
     return quotient + linear(inner // divisor), linear(inner % divisor)
 
 
-def simplify_body(body: Body, facts: Facts, unwrap: bool = True) -> Body:
-    """Also drops what cannot run and, if `unwrap`, replaces loops of one iteration by their bodies."""
-    return tuple(new for stmt in body for new in _simplify_statement(stmt, facts, unwrap))
+def simplify_body(body: Body, facts: Facts, unwrap: bool = True, kept: tuple[str, ...] = ()) -> Body:
+    """Also drops what cannot run and, if `unwrap`, replaces loops of one iteration by their bodies.
+
+    Loops of the `kept` kinds stay.
+    """
+    return tuple(new for stmt in body for new in _simplify_statement(stmt, facts, unwrap, kept))
 
 
-def _simplify_statement(stmt: Stmt, facts: Facts, unwrap: bool) -> Body:
+def _simplify_statement(stmt: Stmt, facts: Facts, unwrap: bool, kept: tuple[str, ...]) -> Body:
     stmt = map_own(stmt, lambda expr: simplify(expr, facts))
     match stmt:
         case For():
             extent = extent_of(stmt)
-            if unwrap and extent == 1 and not breaks(stmt.body):
-                return simplify_body(substitute_in(own_buffers(stmt.body), {stmt.var: stmt.start}), facts)
-            inner = () if unwrap and extent == 0 else simplify_body(stmt.body, facts.inside(stmt), unwrap)
+            if unwrap and extent == 1 and stmt.kind not in kept and not breaks(stmt.body):
+                return simplify_body(substitute_in(own_buffers(stmt.body), {stmt.var: stmt.start}), facts, True, kept)
+            inner = () if unwrap and extent == 0 else simplify_body(stmt.body, facts.inside(stmt), unwrap, kept)
             return (replace(stmt, body=inner),) if inner or not unwrap else ()
         case While():
-            return (replace(stmt, body=simplify_body(stmt.body, facts.along([stmt]), unwrap)),)
+            return (replace(stmt, body=simplify_body(stmt.body, facts.along([stmt]), unwrap, kept)),)
         case If(Const(value), yes, no) if unwrap:
-            return simplify_body(own_buffers(yes if value else no), facts)
+            return simplify_body(own_buffers(yes if value else no), facts, True, kept)
         case If(condition, yes, no):
-            yes = simplify_body(yes, facts.assuming(condition), unwrap)
-            no = no and simplify_body(no, facts.assuming(negate(condition)), unwrap)
+            yes = simplify_body(yes, facts.assuming(condition), unwrap, kept)
+            no = no and simplify_body(no, facts.assuming(negate(condition)), unwrap, kept)
             if not no and len(yes) == 1 and isinstance(yes[0], If) and not yes[0].orelse:
                 return (If(all_of([condition, yes[0].condition]), yes[0].body),)
             return (If(condition, yes, no),) if yes else (If(negate(condition), no),) if no else ()

@@ -84,7 +84,7 @@ def classify(loop: For, facts: Facts) -> LoopClass:
         if found and not read and all((o := reductions_of(loop.body, c.buffer)) and not o[1] for c in cells):
             if steady:
                 result.reductions.update(cell.buffer for cell in cells)
-                result.ties = conflict if found[0][0].in_order else result.ties
+                result.ties = conflict if _ties(found[0][0], loop) else result.ties
                 continue
             if found[0][0].op in ATOMIC and buffer.dtype.bits >= 32:
                 result.scatters.add(buffer)
@@ -98,6 +98,10 @@ def classify(loop: For, facts: Facts) -> LoopClass:
             result.ordered = conflict
             break
     return result
+
+
+def _ties(reduction: Reduction, loop: For) -> bool:
+    return reduction.in_order or (len(reduction.cells) > 2 and loop.var not in list(reduction.operands)[1].free)
 
 
 def _steady(body: Body, cells: list[Load], changing: set[Var | Buffer]) -> bool:

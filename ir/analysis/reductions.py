@@ -63,7 +63,9 @@ class Selection:
     @property
     def in_order(self) -> bool:
         """Whether the result depends on the order in which candidates are met."""
-        return len(self.cells) > 1 and not self.ties
+        if self.ties:  # candidates that tie in position too could still differ in the other cells
+            return len(self.cells) > 2 and not is_static(self.operands[1])
+        return len(self.cells) > 1
 
     @property
     def identity(self) -> tuple[Expr, ...]:
@@ -153,7 +155,7 @@ def _selection(stmt: If) -> Selection | None:
                 if {key.target, key.value} == set(sides):
                     ordered = [key, *(store for store in stores if store is not key)]
                     cells, values = tuple(s.target for s in ordered), tuple(s.value for s in ordered)
-                    ranked = cells[1:] and cells[1].dtype.is_integer and (len(cells) == 2 or is_static(values[1]))
+                    ranked = cells[1:] and cells[1].dtype.is_integer
                     for ties in ("lt", "gt") if tied and ranked else () if tied else ("",):
                         found = Selection(sides[0] == key.value, op == "lt", ties, cells, values, provided)
                         if not tied or found.condition(cells, values) == test:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 
-from ..analysis.accesses import among, map_loops, placed
+from ..analysis.accesses import among, map_loops
 from ..analysis.classes import mark_independent
 from ..analysis.fills import place_fills
 from ..errors import CompileError, Span
@@ -15,10 +15,10 @@ from ..nodes import Alloc, Body, Buffer, For, Kernel, Scope, Var
 from ..schedule import Argument, Directive, Name, Tune
 from ..simplify import remove_dead, without
 from ..target import Target
-from ..walk import declared, loops, reads, rebuffer, substitute_in, transform, uses, writes
+from ..walk import declared, loops, reads, rebuffer, transform, uses, writes
 from .alternate import alternate
 from .bind import AXES, check_axes, mark
-from .distribute import distribute
+from .distribute import separate
 from .fuse import fuse
 from .pipeline import pipeline
 from .producers import Producer, inline, producer_of
@@ -64,7 +64,7 @@ class Scheduling:
     source: Body | None = None  # the body when its zeros were made explicit
     warnings: list[str] = field(default_factory=list)
     waiting: list[tuple[tuple[int, int], Directive, Callable[[], None]]] = field(default_factory=list)
-    heirs: dict[Var, Var] = field(default_factory=dict)  # the innermost loop that a split or fused one became
+    heirs: dict[Var, set[Var]] = field(default_factory=dict)  # the innermost loops that a loop became
     blame: dict[str, Span | None] = field(default_factory=dict)  # the directive behind a loop's kind or a copy
     pinned: set[Var] = field(default_factory=set)  # the loops that waiting directives name
     copies: set[str] = field(default_factory=set)
@@ -136,7 +136,7 @@ class Scheduling:
             case "reorder", [_, _, *_], 0 if names == arguments:
                 self._reorder([self.loops(name) for name in names])
             case "distribute", [Name() as loop], 0:
-                self._change(self.loops(loop), _distributed)
+                self._change(self.loops(loop), self._distribute)
                 self.body = mark_independent(self.body, self.facts)
             case "alternate", [Name() as loop], 0:
                 self._alternate(self.loops(loop))
@@ -186,7 +186,7 @@ class Scheduling:
         self.body = map_loops(self.body, self.facts, lambda loop: loop.var in chosen, change)
 
     def _final(self, chosen: set[Var]) -> set[Var]:
-        return self._final({self.heirs.get(var, var) for var in chosen}) if chosen & self.heirs.keys() else chosen
+        return chosen.union(*(self._final(self.heirs[var]) for var in chosen & self.heirs.keys()))
 
     def _split(self, which: Name | set[Var], extents: list[int], names: Sequence[Var]) -> list[set[Var]]:
         if not all(1 <= extent <= LARGEST_FACTOR for extent in extents):
@@ -195,7 +195,7 @@ class Scheduling:
             old: [Var(var.name) for var in names] for old in (self.loops(which) if isinstance(which, Name) else which)
         }
         self._change(set(made), lambda loop, facts: (split(loop, facts, made[loop.var], extents),))
-        self.heirs |= {old: new[-1] for old, new in made.items()}
+        self.heirs |= {old: {new[-1]} for old, new in made.items()}
         return [set(level) for level in zip(*made.values(), strict=True)]
 
     def _fuse(self, outer: set[Var], inner: set[Var], name: str) -> set[Var]:
@@ -208,8 +208,13 @@ class Scheduling:
             raise Refusal("each loop must be inside the one before it", "reorder them first")
         made = {old: Var(name) for old, _ in pairs}
         self._change(set(made), lambda loop, facts: fuse(loop, facts, inner, made[loop.var]))
-        self.heirs |= {old: made[pair[0]] for pair in pairs for old in pair}
+        self.heirs |= {old: {made[pair[0]]} for pair in pairs for old in pair}
         return set(made.values())
+
+    def _distribute(self, loop: For, facts: Facts) -> Body:
+        hoisted, copies = separate(loop, facts)
+        self.heirs.setdefault(loop.var, set()).update(copy.var for copy in copies)
+        return (*hoisted, *copies)
 
     def _reorder(self, order: list[set[Var]]) -> None:
         if sum(map(len, order)) != len(set().union(*order)):
@@ -333,16 +338,6 @@ def apply(kernel: Kernel, directives: Iterable[Directive], target: Target) -> Sc
         if (body := record_positions(kernel.body, Facts.of(kernel))) == kernel.body:
             raise
         return attempt(replace(kernel, body=body))
-
-
-def _distributed(loop: For, facts: Facts) -> Body:
-    """A loop for each inner loop and each run of other statements, each with a variable of its own."""
-    inner = {id(stmt) for stmt, path in placed(loop.body) if not any(isinstance(step, For) for step in path)}
-    result, pieces = distribute(loop, facts, lambda other: id(other) in inner)
-    for piece in pieces:
-        var = Var(loop.var.name)
-        result += (replace(piece.loop, var=var, body=substitute_in(piece.loop.body, {loop.var: var}), shown=None),)
-    return result
 
 
 def _default(argument: Argument) -> Name | int | tuple[int, ...]:

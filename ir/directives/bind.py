@@ -13,7 +13,8 @@ from ..walk import loops, writes
 from .refusal import Dependence, Refusal
 
 THREAD_AXES = ("thread.x", "thread.y", "thread.z")
-AXES = ("block.x", "block.y", "block.z", *THREAD_AXES, "thread", "vthread")
+BLOCK_AXES = ("block.x", "block.y", "block.z")
+AXES = (*BLOCK_AXES, *THREAD_AXES, "thread", "vthread")
 
 
 def is_block(loop: For) -> bool:

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from ..analysis.accesses import placed
 from ..analysis.classes import commutes
 from ..analysis.dependence import conflicts
 from ..build import conjuncts, guarded, negate, variable
 from ..facts import Facts, extreme
-from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Var
 from ..simplify import simplify
 from ..types import I64
-from ..walk import breaks, is_static, loops, redirect, uses
+from ..walk import breaks, is_static, loops, redirect, substitute_in, uses
 from .refusal import Dependence, Refusal
 
 Item = tuple[tuple[Expr, ...], Stmt]
@@ -70,6 +71,14 @@ def distribute(loop: For, facts: Facts, apart: Callable[[For], bool]) -> tuple[B
     if not loop.independent and len(pieces) > 1:
         _check(loop, facts, pieces)
     return tuple(hoisted), pieces
+
+
+def separate(loop: For, facts: Facts) -> tuple[Body, list[For]]:
+    """A loop for each inner loop and each run of other statements, each with a variable of its own."""
+    inner = {id(stmt) for stmt, path in placed(loop.body) if not any(isinstance(step, For) for step in path)}
+    hoisted, pieces = distribute(loop, facts, lambda other: id(other) in inner)
+    copies = [replace(piece.loop, var=Var(loop.var.name), shown=None) for piece in pieces]
+    return hoisted, [replace(copy, body=substitute_in(copy.body, {loop.var: copy.var})) for copy in copies]
 
 
 def _with_axis(loop: For, others: tuple[Expr, ...], new: Expr) -> tuple[Expr, ...]:

@@ -36,6 +36,7 @@ def window(found: list[Access], body: Body, facts: Facts, merged: bool) -> Windo
     buffer = found[0].buffer
     changing: set[Var | Buffer] = {*writes(body), *declared(body), *(loop.var for a in found for loop in a.loops)}
     written, checked = any(a.write for a in found), any(a.load.checked for a in found)
+    outer = {step.var for step in facts.path if isinstance(step, For)}
     result, by_variable = Window(), dict[Var, Expr]()
     for axis, extent in enumerate(buffer.shape):
         indices = [access.load.indices[axis] for access in found]
@@ -50,7 +51,7 @@ def window(found: list[Access], body: Body, facts: Facts, merged: bool) -> Windo
         loops = [loop for loop in found[0].loops if loop.var in indices[0].free]
         same = plain and all(index == indices[0] for index in indices)
         one_to_one = all(loop.independent for loop in loops) and len({access.load for access in found}) == 1
-        if same and all(_rectangular(loop, changing) for loop in loops) and (one_to_one or not written):
+        if same and all(_rectangular(loop, changing | outer) for loop in loops) and (one_to_one or not written):
             for loop in (loop for loop in loops if loop.var not in by_variable):
                 by_variable[loop.var] = var = Var(loop.var.name)
                 result.coordinates.append(Coordinate(var, loop.stop, (loop.var,) * len(found), loop.kind))

@@ -1,11 +1,13 @@
 """Gathering the loops that are bound to blocks into perfect nests, each of which becomes one launch."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 
 from ..analysis.accesses import map_loops
 from ..build import guarded
 from ..directives.bind import is_block, is_thread
-from ..directives.distribute import distribute
+from ..directives.distribute import Piece, distribute
 from ..directives.reorder import lift, sink, sink_all
 from ..facts import Facts
 from ..nodes import Body, For, Stmt
@@ -38,8 +40,16 @@ def gather_blocks(body: Body, facts: Facts) -> Body:
                 result += (piece.loop,)
             else:
                 outside, inner, rest = lift(piece, here)
+                rest = map_loops(rest, here.along([loop, inner]), partial(leans_on, loop), partial(boxed, loop))
                 result += guarded(outside, (replace(piece.loop, body=(replace(inner, body=rest),)),))
         return result
+
+    def leans_on(outer: For, loop: For) -> bool:
+        return is_block(loop) and outer.var in loop.start.free | loop.stop.free
+
+    def boxed(outer: For, loop: For, here: Facts) -> Body:
+        _, box, rest = lift(Piece(outer, loop), facts.along(takewhile(lambda step: step is not outer, here.path)))
+        return (replace(box, body=rest),)
 
     def nested(loop: For) -> bool:
         return is_block(loop) and has_blocks(*loop.body)

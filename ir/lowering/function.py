@@ -43,7 +43,7 @@ def lower_function(
 ) -> Lowered:
     """`ids` define the block's variables, and only blocks for which `active` holds do anything."""
     threads = Threads.of(body, target)
-    body = fit_threads(renew_buffers(body), facts, threads)
+    body = fit_threads(renew_buffers(body), facts, threads, target)
     body, scratch = assign_memory(body, facts, threads, target)
     body = per_thread(place_barriers(body, threads), threads, target)
     shared, body, shared_bytes = hoist_shared(body, target)

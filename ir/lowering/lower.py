@@ -1,6 +1,7 @@
 """The passes over the whole kernel, in order."""
 
 from ..analysis.accesses import map_loops
+from ..directives.bind import BLOCK_AXES, thread_axes
 from ..facts import Facts
 from ..nodes import Kernel
 from ..plan import Plan
@@ -15,7 +16,8 @@ from .widths import Widths
 
 def lower(kernel: Kernel, target: Target) -> Plan:
     facts, widths = Facts.of(kernel), Widths(kernel, target)
-    body = remove_dead(simplify_body(renew_buffers(kernel.body), facts))
+    crowded = thread_axes(kernel.body)["thread"] > target.max_threads  # or nests of one block can share a launch
+    body = remove_dead(simplify_body(renew_buffers(kernel.body), facts, kept=BLOCK_AXES if crowded else ()))
     body = widths.narrow_variables(body, facts)
     body = privatise(threads_inside_blocks(body, facts), facts, target)
     if target.kind == "cpu":

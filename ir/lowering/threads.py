@@ -16,6 +16,7 @@ from ..target import Target
 from ..types import I32, I64
 from ..walk import breaks, expressions, is_static, loads, loops, statements, substitute_in, writes
 from .collectives import Lanes, across_threads
+from .partials import privatise
 
 
 @dataclass(frozen=True)
@@ -75,13 +76,13 @@ def is_collective(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and is_thread(stmt) and not stmt.independent
 
 
-def fit_threads(body: Body, facts: Facts, threads: Threads) -> Body:
+def fit_threads(body: Body, facts: Facts, threads: Threads, target: Target) -> Body:
     """Gives a loop over more threads than the block has several turns."""
     return map_loops(
         body,
         facts,
         lambda loop: loop.kind == "thread" and (extent_of(loop) or 0) > threads.count,
-        lambda loop, here: (strip(loop, here, threads.count, "serial", "thread"),),
+        lambda loop, here: privatise((strip(loop, here, threads.count, "serial", "thread"),), here, target),
     )
 
 
