@@ -11,7 +11,7 @@ from .analysis.bounds import prove_bounds
 from .analysis.variables import forward_variables, privatise_variables
 from .auto.scheduler import plain, proposals
 from .auto.serial import serial_warnings
-from .directives.apply import apply
+from .directives.apply import Scheduling, apply
 from .directives.bind import mark
 from .errors import CompileError
 from .facts import Facts
@@ -72,7 +72,7 @@ def build(kernel: Kernel, target: Target, sizes: Sizes, directives: Directives |
     special = specialise(kernel, sizes)
 
     def attempt(chosen: Directives) -> Compiled:
-        scheduling = apply(special, chosen, target)
+        scheduling = _apply_at(kernel, special, sizes, chosen, target)
         with scheduling.blaming():
             plan = lower(scheduling.kernel, target)
         slow = serial_warnings(kernel, scheduling.kernel, sizes) if directives is None else []
@@ -84,6 +84,21 @@ def build(kernel: Kernel, target: Target, sizes: Sizes, directives: Directives |
         with suppress(CompileError):
             return attempt(chosen)
     return attempt(plain(kernel, sizes, target))
+
+
+def _apply_at(kernel: Kernel, special: Kernel, sizes: Sizes, directives: Directives, target: Target) -> Scheduling:
+    """Sizes such as 0 and 1 can take away what a directive names. It is then applied before they are put in."""
+    try:
+        return apply(special, directives, target)
+    except CompileError as error:
+        if special is kernel:
+            raise
+        try:
+            scheduling = apply(kernel, directives, target)
+        except CompileError:
+            raise error from None
+        scheduling.kernel = specialise(scheduling.kernel, sizes)
+        return scheduling
 
 
 def candidates(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[Directives]:

@@ -22,7 +22,7 @@ class Writer:
         self.type = self.pick(["f32", "f32", "i32"])
         self.params, self.lines, self.depth = {}, [], 1
         self.readable, self.variables, self.count = [], [], 0
-        self.extents = ["M", "N", "K", "M", "N", "K", *map(str, random.sample([2, 3, 4, 8], 2))]
+        self.extents = ["M", "N", "K", "M", "N", "K", *map(str, random.sample([1, 2, 3, 4, 6, 8], 2))]
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -60,6 +60,8 @@ class Writer:
                         (f"{extent} - 1, -1, -1", extent),
                         (f"min({outer.name} + 2, {extent})", extent),
                         (self.position(loops), str(TABLE)),
+                        (f"{self.position(loops)}, {self.position(loops)}", str(TABLE)),
+                        (f"min(steps, {extent})", extent),
                     ]
                 )
         kind = self.pick(["parallel", "unroll", "vectorize"]) if self.chance(0.02) else "range"
@@ -93,7 +95,7 @@ class Writer:
         """An element of a new result, which is different for each iteration of the loops."""
         axes = self.random.sample(loops, len(loops)) if self.chance(0.25) else loops
         if dtype is None and self.chance(0.08):
-            dtype = "f64" if self.type == "f32" else self.pick(["i8", "u16", "i64"])
+            dtype = self.pick(["f64", "f16"]) if self.type == "f32" else self.pick(["i8", "u16", "i64"])
         shape = [axis.extent for axis in (*axes, *more)]
         name = self.tensor("Y", shape, self.pick(["out", "out", "inout"]), dtype)
         return name + subscript(axis.name for axis in (*axes, *more))
@@ -174,7 +176,9 @@ class Writer:
         return self.pick([f"{i} > 0", f"{i} % 2 == 0", f"{i} <= {j}", f"{i} + {j} < {n}", f"{i} != 2", f"{n} > 3"])
 
     def update(self, cell, loops):
-        op = self.pick(["+", "+", "+", "+", "-", "min", "max", "*", *(["^", "|", "&"] if self.type == "i32" else [])])
+        op = self.pick(
+            ["+", "+", "+", "+", "-", "min", "max", "*", *("^|&" if self.type == "i32" else ["fmin", "fmax"])]
+        )
         value = f"{self.type}(1 if {self.read(loops)} > 0 else -1)" if op == "*" else self.value(loops)
         self.line(f"{cell} = {op}({cell}, {value})" if op.isalpha() else f"{cell} {op}= {value}")
 
@@ -202,10 +206,14 @@ class Writer:
 
     def reduction(self, loops):
         names = [self.variable(loops) for _ in range(self.pick([1, 1, 2]))]
+        self.line(f"{(flag := self.name('flag'))} = {self.chance(0.5)}")
         with self.nest(loops, [None] * self.pick([1, 1, 1, 2])) as inner, self.perhaps_guarded(inner):
             for name in names:
                 self.update(name, inner)
+            if self.chance(0.15):
+                self.line(f"{flag} = {flag} {self.pick(['or', 'and'])} {self.condition(inner)}")
         self.variables += names
+        self.line(*[f"{self.result(loops, dtype='bool')} = {flag}"] * (flag in self.lines[-1]))
         if self.chance(0.3):
             self.store(loops)
         self.line(f"{self.result(loops)} = {' + '.join(names)}")
@@ -321,5 +329,5 @@ def subscript(parts):
 def draw_kernel(random):
     writer = Writer(random)
     writer.statements([])
-    sizes = "sizes: u8[M, N, K]"
+    sizes = "sizes: u8[M, N, K], steps: i32"
     return "\n".join([f"kernel f({', '.join([sizes, *writer.params.values()])}):", *writer.lines, ""])

@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import count
 
 from tkc.ir.analysis.accesses import placed
-from tkc.ir.directives.apply import Scheduling
+from tkc.ir.directives.apply import ARRANGING, Scheduling
 from tkc.ir.directives.bind import AXES
 from tkc.ir.errors import CompileError
 from tkc.ir.nodes import Alloc, Buffer, For
@@ -26,10 +26,14 @@ class Author:
         """Gives the names of the results. A directive that is refused is seldom kept."""
         made = tuple(f"x{next(self.numbers)}" for _ in range(results))
         directive = Directive(name, tuple(Name(a) if isinstance(a, str) else a for a in arguments), made)
+        if name not in ARRANGING:
+            self.state.make_zeros_explicit()
+        before = self.state.body
         with suppress(CompileError):
             self.state.apply(directive)
             self.directives.append(directive)
             return made
+        self.state.body = before
         self.directives += [directive] * self.chance(0.5 if self.selects else 0.06)
         return ()
 
@@ -125,7 +129,7 @@ class Author:
                 staged |= tensor[0] == "X"
                 if copy and "k" in depth and self.chance(0.3):
                     self.add("stage", copy[0], depth["k"], "local")
-        if staged and self.chance(0.3):
+        if staged and depth and not spread and self.chance(0.6):
             self.add("pipeline", at, self.pick([2, 2, 3]))
 
 

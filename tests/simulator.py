@@ -202,7 +202,8 @@ class Machine:
                 case Launch():
                     self.launch(step)
                 case For(var, start, stop):
-                    for self.values[var] in range(evaluate(start, self.values), evaluate(stop, self.values)):
+                    for value in range(evaluate(start, self.values), evaluate(stop, self.values)):
+                        self.values[var] = value
                         if self.steps(step.body):
                             break
                 case While():

@@ -5,7 +5,7 @@
 
 import sys
 from collections import Counter
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from random import Random
 
@@ -18,7 +18,7 @@ from simulator import simulate
 from tkc.codegen import emit
 from tkc.dsl import parse
 from tkc.ir import driver
-from tkc.ir.errors import CompileError
+from tkc.ir.errors import BoundsError, CompileError, Error
 from tkc.ir.evaluate import evaluate
 from tkc.ir.nodes import Buffer, Var
 from tkc.ir.schedule import Schedule
@@ -69,7 +69,8 @@ def on_device(device, plan, numbers, arrays):
             *(numbers[p.name] for p in plan.params if p.mode == "scalar"),
         )
     device.synchronize()
-    assert not any(flag.numpy() for flag in flags)
+    if any(flag.numpy() for flag in flags):
+        raise BoundsError
     return {name: array.numpy() for name, array in held.items()}
 
 
@@ -79,12 +80,14 @@ class Case:
         self.text, self.kernel = kernel_for(seed // SCHEDULES)
         self.target = target or self.random.choice(TARGETS)
         self.numbers = {name: self.random.choice([0, 1, 2, 3, 4, 4, 5, 5, 7, 7, 8, 8, 9, 12, 13]) for name in "MNK"}
+        if self.text.count(" for ") <= 2 or self.random.random() < 0.1:
+            self.numbers[self.random.choice("MNK")] = self.random.choice([16, 17, 31, 32, 35])
         known = {name: self.random.choice(["fixed", "fixed", "multiple", "symbolic"]) for name in "MNK"}
         self.sizes = driver.Sizes(
             {name: n for name, n in self.numbers.items() if known[name] == "fixed"},
             {name: min(n & -n or 4, 4) for name, n in self.numbers.items() if known[name] == "multiple"},
         )
-        self.numbers["gain"] = 2
+        self.numbers |= {"gain": 2, "steps": self.random.choice([-1, 3, 100])}
         self.directives = ()
 
     def __str__(self):
@@ -93,13 +96,18 @@ class Case:
 
     def arrays(self):
         values, random = {size: self.numbers[size.name] for size in self.kernel.sizes}, np.random.default_rng(self.seed)
-        return {
+        arrays = {
             p.name: random.integers(
                 *((0, TABLE) if p.name[0] == "I" else (-3, 4)), [evaluate(n, values) for n in p.symbol.shape]
             ).astype(host_type(p.symbol.dtype))
             for p in self.kernel.params
             if isinstance(p.symbol, Buffer)
         }
+        for name, array in arrays.items():
+            if array.size and self.seed % 7 == 0 and (array.dtype.kind == "f" or name[0] == "I"):
+                odd = [np.nan, np.inf, -np.inf] if array.dtype.kind == "f" else [-1, TABLE, TABLE + 1]
+                array.flat[random.integers(array.size)] = random.choice(odd)
+        return arrays
 
     def schedule(self):
         if self.seed % SCHEDULES:
@@ -118,21 +126,35 @@ class Case:
                 self.refusal = error.message
                 return False
             verify(compiled.scheduled)
-            arrays = self.arrays()
-            wanted = interpreted(self.kernel, self.numbers, arrays)
-            agree(interpreted(compiled.scheduled, self.numbers, arrays), wanted, "the scheduled kernel")
-            run = (lambda *arguments: on_device(device, *arguments)) if device else simulate
-            agree(run(compiled.plan, self.numbers, arrays), wanted, "the plan")
+            arrays, run = self.arrays(), partial(on_device, device) if device else simulate
+            wanted = outcome(interpreted, self.kernel, self.numbers, arrays)
+            if wanted != "a false promise":
+                agree(outcome(interpreted, compiled.scheduled, self.numbers, arrays), wanted, "the scheduled kernel")
+                agree(outcome(run, compiled.plan, self.numbers, arrays), wanted, "the plan")
             return True
         except Exception as error:
             error.add_note(str(self))
             raise
 
 
+def outcome(run, *arguments):
+    try:
+        with np.errstate(over="ignore"):
+            return run(*arguments)
+    except BoundsError:
+        return "a bad index"
+    except Error as error:
+        if "not independent" not in str(error):
+            raise
+        return "a false promise"
+
+
 def agree(got, wanted, what):
+    if isinstance(got, str) or isinstance(wanted, str):
+        assert got == wanted, f"{what} changes the outcome"
+        return
     for name, array in wanted.items():
-        tolerance = 1e-5 if array.dtype.kind == "f" else 0
-        np.testing.assert_allclose(got[name], array, rtol=tolerance, err_msg=f"{what} changes {name}")
+        np.testing.assert_array_equal(got[name], array, f"{what} changes {name}")
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
@@ -145,7 +167,7 @@ def test_a_schedule_is_refused_or_changes_nothing(first):
 def test_a_device_gives_the_same(device, part, request):
     """Devices that are asked for by name get more cases."""
     count = 60 if request.config.getoption("device") else 15 if device.target.language == "glsl" else 4
-    assert any([Case(seed, device.target).check(device) for seed in range(part * 1000, part * 1000 + count * 3, 3)])
+    assert sum(Case(seed, device.target).check(device) for seed in range(part * 1000, part * 1000 + count * 3, 3))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from ..build import negate
 from ..errors import CompileError
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import Body, Const, Expr, For, Kernel, Load, Require, Var
+from ..nodes import Body, Const, Expr, For, Kernel, Load, Require, Stmt, Store, Var
 from ..printer import show
 from ..simplify import holds, simplify
 from ..walk import is_static, map_own, substitute, with_operands
@@ -18,23 +18,27 @@ def prove_bounds(kernel: Kernel) -> Kernel:
     """Refuses an access that always fails, requires the sizes that others need, and marks the rest `checked`."""
     requires: dict[Expr, Require] = {}
 
-    def expression(expr: Expr, facts: Facts) -> Expr:
+    def expression(expr: Expr, facts: Facts, verb: str = "reads") -> Expr:
         if is_static(expr):
             return expr
         expr = with_operands(expr, tuple(expression(e, facts.along(path)) for e, path in operand_paths(expr)))
         if isinstance(expr, Load):
-            safe = [_prove(expr, axis, facts, requires) for axis in range(len(expr.indices))]
+            safe = [_prove(expr, verb, axis, facts, requires) for axis in range(len(expr.indices))]
             return expr if all(safe) else replace(expr, checked=True)
         return expr
 
     def body(stmts: Body, facts: Facts) -> Body:
-        return tuple(map_inside(map_own(s, lambda expr: expression(expr, facts)), facts, body) for s in stmts)
+        return tuple(map_inside(statement(stmt, facts), facts, body) for stmt in stmts)
+
+    def statement(stmt: Stmt, facts: Facts) -> Stmt:
+        written = stmt.target if isinstance(stmt, Store) else None
+        return map_own(stmt, lambda expr: expression(expr, facts, "writes" if expr is written else "reads"))
 
     proved = body(kernel.body, Facts.of(kernel))
     return replace(kernel, body=proved, requires=(*kernel.requires, *requires.values()))
 
 
-def _prove(load: Load, axis: int, facts: Facts, requires: dict[Expr, Require]) -> bool:
+def _prove(load: Load, verb: str, axis: int, facts: Facts, requires: dict[Expr, Require]) -> bool:
     index, extent = load.indices[axis], load.buffer.shape[axis]
     if holds(index >= 0, facts) and holds(index < extent, facts):
         return True
@@ -49,7 +53,7 @@ def _prove(load: Load, axis: int, facts: Facts, requires: dict[Expr, Require]) -
             return False
         running, failing = system.points().params(), outside.params()
         if running.is_subset(failing) and all(isinstance(atom, Var) for atom in system.parameters):
-            raise _refusal(load, axis, facts, system, names, system.example(outside))
+            raise _refusal(load, verb, axis, facts, system, names, system.example(outside))
         condition = simplify(negate(system.expression(failing.coalesce())), Facts())
     except too_hard():
         return False
@@ -59,7 +63,7 @@ def _prove(load: Load, axis: int, facts: Facts, requires: dict[Expr, Require]) -
 
 
 def _refusal(
-    load: Load, axis: int, facts: Facts, system: System, names: dict[Expr, str], values: dict[str, int]
+    load: Load, verb: str, axis: int, facts: Facts, system: System, names: dict[Expr, str], values: dict[str, int]
 ) -> CompileError:
     """Names an iteration that fails: the last or first of each loop if that does, else isl's example."""
     loops = [step for step in facts.path if isinstance(step, For)]
@@ -84,7 +88,7 @@ def _refusal(
     element = show(simplify(substitute(load, example), facts))
     shape = f"{load.buffer.name} has shape [{', '.join(map(show, load.buffer.shape))}]"
     return CompileError(
-        f"index out of bounds: {', '.join(where) or 'this'} reaches {element}, but {shape}",
+        f"index out of bounds: {', '.join(where) or 'this'} {verb} {element}, but {shape}",
         load.span,
         "an index is never negative and never wraps; guard the access with an `if`, or shorten the loop",
     )

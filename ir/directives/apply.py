@@ -271,9 +271,9 @@ class Scheduling:
     def _take_producer(self, tensor: str) -> Producer:
         """Removes the loops that compute a tensor, and gives their recipe."""
         producer = producer_of(tensor, self.source or ())
-        if producer.buffer not in declared(self.body) or not uses(producer.body) - declared(producer.body) <= uses(
-            self.body
-        ):
+        own = {*producer.variables, *declared(producer.body), *(loop.var for loop in loops(producer.body))}
+        needed = uses(producer.body) - own - uses(self.body)
+        if producer.buffer not in declared(self.body) or not needed <= {p.symbol for p in self.kernel.params}:
             raise Refusal(f"cannot fuse {tensor}: it is fused already, or a loop around its producer was changed")
         self.body = remove_dead(without(self.body, {producer.buffer}))
         return producer

@@ -11,7 +11,7 @@ from ..facts import Facts, extreme
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Var
 from ..simplify import simplify
 from ..types import I64
-from ..walk import breaks, is_static, loops, redirect, substitute_in, uses
+from ..walk import breaks, is_static, loads, loops, redirect, substitute_in, uses, writes
 from .refusal import Dependence, Refusal
 
 Item = tuple[tuple[Expr, ...], Stmt]
@@ -34,7 +34,7 @@ def distribute(loop: For, facts: Facts, apart: Callable[[For], bool]) -> tuple[B
 
     if breaks(loop.body):
         raise Refusal(f"cannot move {loop.var.name}: it has a `break`")
-    items = list(_open(loop.body, (), wanted))
+    items = list(_open(loop.body, (), wanted, {loop.var, *writes(loop.body)}))
     groups: list[list[Item]] = []
     for item in (item for item in items if not isinstance(item[1], Alloc)):
         if groups and not wanted(item[1]) and not wanted(groups[-1][0][1]):
@@ -94,19 +94,21 @@ def largest_extent(loop: For, facts: Facts) -> Expr:
     return simplify(Op("max", (most, ZERO), I64), facts.outermost)
 
 
-def _open(body: Body, guards: tuple[Expr, ...], wanted: Callable[[Stmt], bool]) -> Iterator[Item]:
+def _open(
+    body: Body, guards: tuple[Expr, ...], wanted: Callable[[Stmt], bool], changing: set[Var | Buffer]
+) -> Iterator[Item]:
     """The statements of a body and of its `if`s that hold a wanted one, each with its conditions."""
     for stmt in body:
         if not isinstance(stmt, If) or not wanted(stmt):
             yield guards, stmt
             continue
         condition = stmt.condition
-        if not is_static(condition):
+        if any(not load.free.isdisjoint(changing) for load in loads(condition)):
             flag, setup = variable("taken", condition)
             yield from ((guards, part) for part in setup)
             condition = flag[()]
-        yield from _open(stmt.body, (*guards, *conjuncts(condition)), wanted)
-        yield from _open(stmt.orelse, (*guards, negate(condition)), wanted)
+        yield from _open(stmt.body, (*guards, *conjuncts(condition)), wanted, changing)
+        yield from _open(stmt.orelse, (*guards, negate(condition)), wanted, changing)
 
 
 def _close(items: list[Item]) -> Body:

@@ -22,8 +22,10 @@ def pipeline(
     `temporary` buffers are declared outside the loop but used only in it.
     """
     name = loop.var.name
-    if loop.kind not in ("serial", "unroll") or breaks(loop.body):
-        raise Refusal(f"cannot pipeline {name}: it must run in order, without a `break`")
+    if loop.kind not in ("serial", "unroll"):
+        raise Refusal(f"cannot pipeline {name}: it is {loop.kind}", "pipeline a loop that runs in order")
+    if breaks(loop.body):
+        raise Refusal(f"cannot pipeline {name}: it has a `break`")
     loop = from_zero(loop, facts)
     allocs = [stmt for stmt in loop.body if isinstance(stmt, Alloc)]
     work = tuple(stmt for stmt in loop.body if not isinstance(stmt, Alloc))
