@@ -6,11 +6,12 @@ for processors are all built on Clang, whose built-ins are quicker than their li
 
 from dataclasses import replace
 
-from tkc.ir.nodes import Const, Expr, Number, Op
+from tkc.ir.nodes import Const, Expr, Load, Number, Op
 from tkc.ir.types import BOOL, I32, DType
 
 from .expressions import ATOM, Code, apply, cast, constant, signed, stored
 from .opencl import OPENCL, OpenCL
+from .printer import position
 
 _LIBRARY = "min.integer max.integer popcount.integer clz.integer isnan.float isinf.float fma.float fmod.float".split()
 _MASKS = {"and": "bitand", "or": "bitor", "bitand": "bitand", "bitor": "bitor", "bitxor": "bitxor"}
@@ -54,6 +55,12 @@ class CpuOpenCL(OpenCL):
         source, to = (I32.vector(t.lanes) if t.kind == "bool" else signed(t) for t in (condition.dtype, dtype))
         return self.convert(condition.typed(source), to)
 
+    def store(self, target: Load, value: Expr) -> None:
+        if not (isinstance(value, Op) and value.op == "masked" and target.buffer in self.globals):
+            return super().store(target, value)
+        place = self.address(target.buffer, position(target))
+        return self.line(f"{self.call(f'tk_store_where_{value.dtype}', BOOL, place, *value.args)};")
+
     def operation(self, node: Op) -> Expr:
         op, args, dtype = node.op, node.args, node.dtype
         if op in ("broadcast", "pack"):
@@ -63,6 +70,8 @@ class CpuOpenCL(OpenCL):
             return super().operation(node)
         operand = args[0].dtype
         match op:
+            case "masked" if isinstance(load := args[0], Load):
+                return self.call(f"tk_load_where_{dtype}", dtype, self.address(load.buffer, position(load)), args[1])
             case "lanes":
                 chosen = "".join(f"{int(constant(lane) or 0):x}" for lane in args[1:])
                 text = f"{self.code(args[0]).at(ATOM)}.s{chosen}"

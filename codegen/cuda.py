@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tkc.ir.nodes import Buffer, Expr, Load
-from tkc.ir.plan import Atomic, Function
+from tkc.ir.plan import Atomic, Function, Sync
 from tkc.ir.target import Target
 from tkc.ir.types import F32, I32, I64, U32, U64, DType
+from tkc.ir.walk import statements
 
 from .expressions import MATHS, Code, Dialect, bitcast, stored
 from .pointers import PointerPrinter
@@ -14,7 +15,7 @@ from .printer import extent, position
 
 _NAMES = {op: op for op in f"{MATHS} fmod".split()} | {"abs": "fabs", "round": "rint"}
 CUDA = Dialect(
-    templates=("cuda", "ptx", "common"),
+    templates=("cuda", "ptx", "common", "matrix"),
     types={"bool": "bool", "f16": "unsigned short", "bf16": "unsigned short", "f32": "float", "f64": "double"}
     | {"i8": "signed char", "i16": "short", "i32": "int", "i64": "long long"}
     | {"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned", "u64": "unsigned long long"},
@@ -41,7 +42,11 @@ def dynamic_shared_bytes(function: Function, target: Target) -> int:
 class Cuda(PointerPrinter):
     dialect = CUDA
     restrict = "__restrict__"
-    shared_offset = 0
+    unused: range  # the bytes of shared memory that no array has yet
+
+    @property
+    def swizzles(self) -> bool:
+        return Sync("publish") in statements(self.running.body)
 
     def space(self, buffer: Buffer) -> str:
         return ""
@@ -57,20 +62,22 @@ class Cuda(PointerPrinter):
         return self.call(f"make_{self.type(dtype)}", dtype, *parts)
 
     def kernel(self, function: Function, entry: str) -> dict[str, object]:
-        self.shared_offset = 0
+        self.unused = range(function.shared_bytes)
         return super().kernel(function, entry)
 
     def array(self, buffer: Buffer, name: str) -> None:
         element, size = self.type(stored(buffer.dtype)), extent(buffer)
+        nbytes = -(-size * buffer.dtype.bytes // 16) * 16
+        tile = nbytes % 1024 == 0  # a matrix unit's swizzle starts on such a multiple
         if buffer.scope != "shared":
             self.line(f"{element} {name}[{size}];")
         elif dynamic_shared_bytes(self.running, self.target):
-            start = -(-self.shared_offset // 16) * 16
-            self.shared_offset = start + size * buffer.dtype.bytes
-            assert self.shared_offset <= self.running.shared_bytes, "shared_bytes rounds each array up to 16 bytes"
+            assert nbytes <= len(self.unused), "shared_bytes rounds each array up to 16 bytes"
+            start = self.unused.start if tile else self.unused.stop - nbytes
+            self.unused = self.unused[nbytes:] if tile else self.unused[:-nbytes]
             self.line(f"{element}* const {name} = ({element}*)(tk_shared + {start});")
         else:
-            self.line(f"__shared__ {element} {name}[{size}] __attribute__((aligned(16)));")
+            self.line(f"__shared__ {element} {name}[{size}] __attribute__((aligned({1024 if tile and self.swizzles else 16})));")
 
     def atomic(self, stmt: Atomic) -> str | None:
         op, dtype = stmt.op, stmt.target.dtype
@@ -96,7 +103,7 @@ class Cuda(PointerPrinter):
 
 
 class Hip(Cuda):
-    dialect = replace(CUDA, templates=("cuda", "hip", "common"))
+    dialect = replace(CUDA, templates=("cuda", "hip", "common", "matrix"))
 
     def type(self, dtype: DType) -> str:
         return f"tk_vector_{dtype}" if dtype.lanes > 1 else super().type(dtype)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
 from tkc.ir.nodes import Buffer, Const, Expr, Load, Op
-from tkc.ir.plan import Atomic, Function, Plan
+from tkc.ir.plan import Atomic, Fragment, Function, Plan
 from tkc.ir.types import F32, F64, I32, U32, DType
 from tkc.ir.walk import expressions, loads, statements
 
@@ -48,6 +48,10 @@ _USES = [
     (re.compile(r"\bu?int8_t\b"), "GL_EXT_shader_8bit_storage", "storageBuffer8BitAccess"),
     (re.compile(r"\bu?int16_t\b"), "GL_EXT_shader_16bit_storage", "storageBuffer16BitAccess"),
     (re.compile(r"\bsubgroupShuffle\("), "GL_KHR_shader_subgroup_shuffle", ""),
+    (re.compile(r"\bcoopmat<"), "GL_KHR_cooperative_matrix", "cooperativeMatrix"),
+    (re.compile(r"\bcoopmat<"), "GL_KHR_memory_scope_semantics", "vulkanMemoryModel"),
+    (re.compile(r"<float16_t"), "GL_EXT_shader_explicit_arithmetic_types_float16", "shaderFloat16"),
+    (re.compile(r"<int8_t"), "GL_EXT_shader_explicit_arithmetic_types_int8", "shaderInt8"),
 ]
 
 
@@ -166,7 +170,11 @@ class Glsl(Printer):
         self.layouts.update({b: unsigned(b.dtype) for b in swapped if b in self.layouts})
 
     def array(self, buffer: Buffer, name: str) -> None:
-        if buffer.scope != "shared":
+        if isinstance(t := buffer.dtype, Fragment):
+            element = {"f16": "float16_t", "i8": "int8_t"}.get(t.name) or self.type(t)
+            shape = f"{element}, gl_ScopeSubgroup, {t.rows}, {t.columns}, gl_MatrixUse{t.use}"
+            self.line(f"coopmat<{shape}> {name}[{extent(buffer)}];")
+        elif buffer.scope != "shared":
             self.line(f"{self.type(stored(buffer.dtype))} {name}[{extent(buffer)}];")
         elif view := self.layouts.get(buffer):
             size = -(-extent(buffer) * buffer.dtype.bits // (view.bits * view.lanes))
@@ -232,6 +240,20 @@ class Glsl(Printer):
             self.line(f"atomicAnd({word}, ~({unsigned(dtype).limits[1]:#x}u << {first}) | ({bits} << {first}));")
             return self.line(f"atomicOr({word}, {bits} << {first});")
 
+    def instruction(self, name: str, target: Load, inputs: Sequence[Expr]) -> None:
+        first, *others = (self.element(x.buffer, position(x)) if isinstance(x, Load) else x for x in (target, *inputs))
+        if name not in ("load", "store"):
+            return self.line(f"{first} = {self.call('coopMatMulAdd', target.dtype, *others, first)};")
+        (source, pitch, turned), loading = inputs, name == "load"
+        assert isinstance(source, Load)
+        memory = source if loading else target
+        view = self.layouts[memory.buffer]
+        each = view.lanes * view.bits // memory.dtype.bits
+        start, stride = (self.code(_divmod(value, each)[0]) for value in (cast(position(memory), I32), pitch))
+        order = f"gl_CooperativeMatrixLayout{'Column' if constant(turned) else 'Row'}Major"
+        matrix, array = first if loading else others[0], self.names[memory.buffer]
+        return self.line(f"coopMat{name.capitalize()}({matrix}, {array}, {start}, {stride}, {order});")
+
     def atomic_place(self, cell: Load, dtype: DType) -> Code:
         if dtype.bits == 64 and dtype.is_integer:
             self.extensions.add("GL_EXT_shader_atomic_int64")
@@ -247,6 +269,9 @@ class Glsl(Printer):
             self.features.add(self.has_float_add(buffer) or "")
         function = f"atomic{stmt.op.removeprefix('bit').capitalize()}"
         return self.call(function, dtype, self.atomic_place(stmt.target, dtype), stmt.value).text
+
+    def watch(self, cell: Load) -> Code:
+        return self.call("atomicAdd", cell.dtype, self.atomic_place(cell, cell.dtype), Const(0, cell.dtype))
 
     def compare_and_swap(self, cell: Load, old: Code, new: Code) -> str:
         return f"atomicCompSwap({self.atomic_place(cell, old.dtype)}, {old}, {new})"

@@ -12,7 +12,7 @@ from .pointers import PointerPrinter
 from .printer import extent, position
 
 OPENCL = Dialect(
-    templates=("opencl", "ptx", "common", "maths"),
+    templates=("opencl", "ptx", "common", "maths", "matrix"),
     types={"bool": "bool", "f16": "ushort", "bf16": "ushort", "f32": "float", "f64": "double"}
     | {"i8": "char", "i16": "short", "i32": "int", "i64": "long"}
     | {"u8": "uchar", "u16": "ushort", "u32": "uint", "u64": "ulong"},

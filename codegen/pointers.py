@@ -1,15 +1,16 @@
 """What the dialects with pointers share: one file, in which a kernel takes its buffers as parameters."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 
-from tkc.ir.nodes import Buffer, Expr
+from tkc.ir.nodes import Buffer, Expr, Load
 from tkc.ir.plan import Function
 from tkc.ir.types import DType
 
 from .expressions import PRODUCT, UNARY, Code, constant, stored
 from .library import helpers, render
 from .names import fresh
-from .printer import Printer, Source
+from .printer import Printer, Source, position
 
 
 class PointerPrinter(Printer):
@@ -45,6 +46,14 @@ class PointerPrinter(Printer):
         if dtype == stored(buffer.dtype):
             return self.element(buffer, index)
         return Code(f"*{self.address(buffer, index, dtype)}", dtype, UNARY)
+
+    def instruction(self, name: str, target: Load, inputs: Sequence[Expr]) -> None:
+        places = (self.address(x.buffer, position(x)) if isinstance(x, Load) else x for x in (target, *inputs))
+        self.line(f"{self.call(f'tk_{name}', target.dtype, *places)};")
+
+    def watch(self, cell: Load) -> Code:
+        pointer = self.address(cell.buffer, position(cell)).at(PRODUCT)
+        return Code(f"*({self.space(cell.buffer)}volatile {self.type(cell.dtype)}*){pointer}", cell.dtype, UNARY)
 
     def kernel(self, function: Function, entry: str) -> dict[str, object]:
         self.running = function

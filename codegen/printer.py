@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tkc.ir.nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt, Store, Var
-from tkc.ir.plan import Atomic, Barrier, Function, Let, Plan
+from tkc.ir.plan import Atomic, Barrier, Function, Let, Plan, Sync
 from tkc.ir.types import BOOL, I32, U32, DType
 from tkc.ir.walk import statements, uses
 
 from .expressions import BINARY, Code, apply, bitcast, cast, constant, stored, unsigned
+from .library import render
 from .names import fresh
 from .statements import Statements, passed
 
@@ -87,12 +88,25 @@ class Printer(Statements):
     def pack(self, parts: Sequence[Expr], dtype: DType) -> Code:
         """A vector of the given components."""
 
+    @abstractmethod
+    def instruction(self, name: str, target: Load, inputs: Sequence[Expr]) -> None:
+        """A step of a matrix unit, or a background copy."""
+
     def component(self, vector: Code, lane: int) -> Code:
         return Code(f"{vector}.{'xyzw'[lane]}", vector.dtype.scalar)
 
     def peek(self, cell: Load) -> Expr:
         """A recent value of an element that other threads update, as unsigned bits."""
         return self.place(cell.buffer, position(cell), unsigned(cell.dtype))
+
+    @abstractmethod
+    def watch(self, cell: Load) -> Code:
+        """Reads an element anew each time."""
+
+    def operation(self, node: Op) -> Expr:
+        if node.op == "watch" and isinstance(cell := node.args[0], Load):
+            return self.watch(cell)
+        return super().operation(node)
 
     def enter(self, function: Function) -> list[Code]:
         """Starts a function by naming its buffers and scalars. Returns the scalars as they are passed."""
@@ -255,6 +269,10 @@ class Printer(Statements):
         match stmt:
             case Let():
                 self.values[stmt.var] = self.define(stmt.var.name, stmt.value)
+            case Store(target, Op(op, inputs)) if op.startswith("@"):
+                self.instruction(op[1:], target, [value for value in inputs if value != target])
+            case Sync(name, pending):
+                self.line(render(f"matrix/{name}", pending=pending).strip())
             case Store() if stmt.target.dtype.lanes > 1 and self.target.kind == "gpu":
                 self.copy(stmt.target, stmt.value)
             case Store():

@@ -14,6 +14,8 @@ Operators that only lowering makes:
 
     block_id(axis), thread_id()    i32; blocks form a grid of two axes, and their threads one row
     shuffle(x, lane)               `x` of that lane of the sub-group, all of which is active; 32 or 64 bits
+    watch(load)                    the element as it is now, although another block may be writing it
+    masked(v, mask)                of a global vector load or a stored value: only those lanes move (cpu)
     broadcast(x), pack(x, ...)     a vector from one scalar, or from one scalar a lane (cpu)
     lanes(v, n, ...)               the given constant lanes of `v`, as a scalar or a vector (cpu)
     any(mask)                      whether some lane is true (cpu)
@@ -24,8 +26,9 @@ loads, and only `HOST_OPERATORS` on integers and bools.
 
 from dataclasses import dataclass
 
-from .nodes import Body, Buffer, Expr, Load, Param, Require, Stmt, Var
+from .nodes import Body, Buffer, Expr, Load, Op, Param, Require, Stmt, Store, Var
 from .target import Target
+from .types import DType
 
 HOST_OPERATORS = frozenset("add sub mul neg abs floordiv mod min max cast lt le eq ne and or not select".split())
 
@@ -43,6 +46,32 @@ class Barrier(Stmt):
     """Waits for the block's threads, and orders their shared (and, if asked, global) accesses."""
 
     fences_global: bool = False
+
+
+@dataclass(frozen=True)
+class Sync(Stmt):
+    """Starts, closes or awaits a group of background copies or products. A wait may leave the latest `pending`."""
+
+    name: str
+    pending: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Fragment(DType):
+    """The type of a cooperative matrix, whose layout only the driver knows."""
+
+    rows: int = 0
+    columns: int = 0
+    use: str = ""
+
+    @staticmethod
+    def of(element: DType, rows: int, columns: int, use: str) -> "Fragment":
+        return Fragment(element.name, element.kind, element.bits, 1, rows, columns, use)
+
+
+def instruction(name: str, target: Load, *inputs: Expr) -> Store:
+    """A step of a matrix unit or a background copy. Its loads stand for places: it does the reading itself."""
+    return Store(target, Op(f"@{name}", inputs, target.dtype))
 
 
 @dataclass(frozen=True)

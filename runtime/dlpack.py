@@ -69,7 +69,8 @@ def unpack(capsule: object) -> Memory:
         raise ArgumentError("its element type is none of the language's")
     place = HOST if tensor.device_type in (CPU, CUDA_HOST, ROCM_HOST) else (tensor.device_type, tensor.device_id)
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    strides = tuple(n * dtype.bytes for n in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else ()
+    strides = tuple(ctypes.c_int64(n * dtype.bytes).value for n in steps) or None  # CuPy's negative ones wrap
     return Memory(capsule, place, tensor.data + tensor.byte_offset, shape, strides, host_type(dtype))
 
 

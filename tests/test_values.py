@@ -111,7 +111,7 @@ def check(text, got, a, b):
     right = got == want
     if a.dtype.kind == "f":
         limits = np.finfo(a.dtype)
-        right |= (np.isnan(got) & np.isnan(want)) | ((got == 0) & (abs(want) < limits.tiny))
+        right |= (np.isnan(got) & np.isnan(want)) | ((got == 0) & (abs(want) <= limits.tiny))
         if "//" in text:  # among floats this large, the floor is the quotient, with its rounding
             right |= (abs(want) > 2.0 ** (limits.nmant - 1)) & np.isclose(got, want, 3 * limits.eps)
         if inexact:

@@ -279,6 +279,10 @@ class Nest:
         """The bytes that must come from memory, or go to it."""
         return min(reference.footprint(self.everything)[0], self.sizes.count(reference.buffer)) * reference.bytes
 
+    @cached_property
+    def bytes(self) -> int:
+        return sum({ref.buffer: self.traffic(ref) for ref in self.references}.values())
+
     def lane_cost(self, var: Var) -> float:
         """How badly memory is used if neighbouring lanes take neighbouring values of a loop."""
         return sum(

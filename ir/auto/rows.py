@@ -107,7 +107,7 @@ class Rows:
         vector = max(self._width(sweep) for sweep in self.sweeps) if self.sweeps else 1
         vectors, most = max(self.longest // vector, 1), min(self.target.max_threads, 1024)
         busy = self.target.units * 1024 / self.nest.points  # lanes a row at which the device is full
-        lanes = min(most if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, busy), 1))
+        lanes = min(512 if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, busy), 1))
         lanes = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
         choices = combinations(
             [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * vectors] or [1], (128, 256, 64), (4, 8, 2, 16)
@@ -184,24 +184,24 @@ class Rows:
         for sweep in self.sweeps:
             width = self._width(sweep)
             var = script.fuse([loop.var for loop in sweep.loops])
-            own = (
-                depth if sweep.found.scans and sweep.trips >= lanes * width * depth else 1
-            )  # vectors in a row, in one thread
-            turns = ceil(sweep.trips / (lanes * width * own))
-            share = max(ceil(turns * nest.points / wanted), 1) if spread and not sweep.found.scans else 1
-            unrolled = (
-                1
-                if held or sweep.found.scans or any(loops(sweep.loops[-1].body))
-                else min(depth, 1 << (share if spread else turns).bit_length() - 1)
-            )
-            parts = script.split(
-                var, "b" if spread else "o", s=ceil(share / unrolled), u=unrolled, t=lanes, v=own, i=width
-            )
-            for part, directive in {"b": ["bind", "block.x"], "t": ["bind", "thread.x"], "i": ["vectorize"]}.items():
-                if part in parts:
-                    script.add(directive[0], parts[part], *directive[1:])
-            for part in (part for part in ("u", "v", "o" * bool(held)) if part in parts):
-                script.add("unroll", parts[part])
+            turns = ceil(sweep.trips / (lanes * width))
+            if sweep.found.scans:  # a thread takes a few vectors in a row, and a block a few such turns
+                own, unrolled = (
+                    min(n, 1 << turns.bit_length() - 1) for n in {2: (2, 1), 4: (2, 2), 8: (1, 4), 16: (4, 1)}[depth]
+                )
+                unrolled = share = min(unrolled, max(turns // own, 1))
+            else:
+                own, share = 1, ceil(turns * nest.points / wanted) if spread else turns
+                plain = not held and not any(loops(sweep.loops[-1].body))
+                unrolled = min(depth, 1 << share.bit_length() - 1) if plain else 1
+            steps = ceil(share / unrolled) if spread else 1
+            parts = script.split(var, "b" if spread else "o", s=steps, u=unrolled, t=lanes, v=own, i=width)
+            kinds = {"b": "block.x", "t": "thread.x", "i": "vectorize", "u": "unroll", "v": "unroll"}
+            for part, kind in (kinds | {"o": "unroll"} if held else kinds).items():
+                script.mark(parts.get(part), kind)
+            for ref in nest.references if sweep.found.scans and spread else ():
+                if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref):
+                    script.stage(ref.buffer, parts["b"], "local")
             for bins in self._bins(sweep) if spread else ():
                 script.stage(bins, parts["b"], "shared")
         for buffer in held if row else ():

@@ -1,7 +1,7 @@
 """Choosing, for each nest of a kernel, between tiles, rows and a loop on the host."""
 
-from collections.abc import Callable, Iterator
-from itertools import count
+from collections.abc import Iterator
+from itertools import count, islice
 
 from ..analysis.accesses import branches
 from ..directives.apply import Scheduling
@@ -14,11 +14,11 @@ from ..walk import loops, writes
 from .arrange import Arrangement, bound_by_hand
 from .cpu_tiles import CpuTiles
 from .gpu_tiles import GpuTiles
+from .matrix_tiles import MatrixTiles
 from .nest import Estimates, Nest
 from .rows import Rows
-from .script import Script
+from .script import Option, Script
 
-Option = Callable[[Script], None]
 WORTH_A_LAUNCH = {"gpu": 20_000, "cpu": 150_000}  # statements
 MOST_PROPOSALS = 400
 
@@ -33,7 +33,7 @@ def proposals(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[tuple[Di
         for nest in _nests(body, arranged.state.facts, arranged.sizes, target)
         if writes(nest.body).isdisjoint(arranged.fused)
     ]
-    streams = [_options(arranged.as_fused(nest), target) for nest in nests]
+    streams = [_with_matrix_units(arranged.as_fused(nest), target, kernel.fast_math) for nest in nests]
     best: list[Option] = []
     seen: set[tuple[Directive, ...]] = set()
     for turn in count():
@@ -78,6 +78,14 @@ def _on_host(stmt: Stmt, nest: Nest, target: Target) -> bool:
     return nest.sizes.work(body) >= WORTH_A_LAUNCH[target.kind]
 
 
+def _with_matrix_units(nest: Nest, target: Target, finite: bool) -> Iterator[Option]:
+    others, matrix = _options(nest, target), MatrixTiles.of(nest, target, finite)
+    for turn, option in enumerate(islice(matrix.options(), 60) if matrix else ()):
+        yield option
+        yield from islice(others, turn % 12 == 1)
+    yield from others
+
+
 def _options(nest: Nest, target: Target) -> Iterator[Option]:
     rows = Rows(nest, target)
     if not nest.band:
@@ -87,7 +95,7 @@ def _options(nest: Nest, target: Target) -> Iterator[Option]:
     if not rows.sweeps or nest.fused or rows.longest < 4:
         yield from tiles
         return
-    traffic = sum({ref.buffer: nest.traffic(ref) for ref in nest.references}.values())
+    traffic = nest.bytes
     reused = (
         nest.points * nest.sizes.work(nest.hot[:1]) * 4 >= 6 * traffic and nest.points >= 64 and len(rows.sweeps) == 1
     )

@@ -1,6 +1,6 @@
 """Writing directives about loops, without spelling out their names."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ..nodes import Body, Buffer, Var
@@ -48,6 +48,11 @@ class Script:
         self._replace([loop], made.values())
         return made
 
+    def mark(self, loop: Var | None, kind: str) -> None:
+        """Gives a loop a kind, if there is one."""
+        if loop is not None:
+            self.add(kind if (own := kind in ("unroll", "vectorize")) else "bind", loop, *([] if own else [kind]))
+
     def fuse(self, chain: list[Var]) -> Var:
         if len(chain) == 1:
             return chain[0]
@@ -68,3 +73,6 @@ class Script:
         name = self._fresh(f"{tensor if isinstance(tensor, str) else tensor.name}_{scope}") if named else ""
         self.add("stage", tensor, at, scope, *along, results=[name] * named)
         return name
+
+
+Option = Callable[[Script], None]  # writes one way of scheduling a nest

@@ -1,11 +1,13 @@
 """Best-first search over a few integer choices, by a cost model."""
 
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import combinations
 from math import inf
 
 Point = tuple[int, ...]
+SAMENESS = 0.03
 
 
 def ladder(extent: int, most: int, exact: bool, extra: Iterable[int] = ()) -> list[int]:
@@ -16,9 +18,15 @@ def ladder(extent: int, most: int, exact: bool, extra: Iterable[int] = ()) -> li
 
 
 def ranked(
-    ladders: Sequence[Sequence[int]], starts: Iterable[Point], cost: Callable[[Point], float]
+    ladders: Sequence[Sequence[int]],
+    starts: Iterable[Point],
+    cost: Callable[[Point], float],
+    family: Callable[[Point], Point] = lambda point: point,
 ) -> Iterator[Point]:
-    """Descends from each start to a minimum, then gives every point reachable from those, cheapest first."""
+    """Descends from each start to a minimum, then gives every point reachable from those, cheapest first.
+
+    A point counts as dearer for each one of its `family` that was given, so that a short search sees variety.
+    """
     known: dict[Point, float] = {}
 
     def price(point: Point) -> float:
@@ -58,10 +66,16 @@ def ranked(
             price(best := min(double(point), key=price, default=point)) < price(point)
         ):
             point = best
-    queue = [(value, point) for point, value in known.items() if value < inf]
+    queue = [(value, 0, point) for point, value in known.items() if value < inf]
     heapq.heapify(queue)
+    given: Counter[Point] = Counter()
     while queue:
-        yield (point := heapq.heappop(queue)[1])
+        _, seen, point = heapq.heappop(queue)
+        if (now := given[family(point)]) > seen:
+            heapq.heappush(queue, (known[point] * (1 + SAMENESS * now), now, point))
+            continue
+        yield point
+        given[family(point)] += 1
         for other in single(point) + double(point):
             if other not in known and price(other) < inf:
-                heapq.heappush(queue, (known[other], other))
+                heapq.heappush(queue, (known[other], 0, other))

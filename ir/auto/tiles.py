@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from ..analysis.classes import reductions_of
@@ -46,6 +47,10 @@ class Inner:
         ]
         unrolled = {loop.var: nest.trips(loop) for loop in chosen}
         return Inner(nest, unrolled, next((loop for loop in nest.hot[::-1] if loop.var not in unrolled), None))
+
+    @cached_property
+    def rolled(self) -> list[For]:
+        return [loop for loop in self.nest.hot if loop.var not in self.unrolled]
 
     def repeats(self, ref: Reference) -> int:
         """How often a tile makes an access, given that those that do not move are hoisted."""

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 
 from ..analysis.accesses import operand_paths
-from ..build import guarded, negate, select, within, zero
-from ..nodes import ONE, ZERO, Body, Buffer, Const, Expr, Load, Stmt, Store
+from ..build import all_of, guarded, negate, select, variable, within, zero
+from ..nodes import ONE, ZERO, Body, Buffer, Const, Expr, If, Load, Stmt, Store
 from ..plan import Atomic
 from ..printer import show
 from ..types import I32
-from ..walk import expressions, is_static, loads, map_own, transform, with_operands
+from ..walk import expressions, is_static, loads, map_own, transform, with_operands, writes
 
 
 @dataclass
@@ -16,21 +16,26 @@ class Faults:
     flag: Buffer = field(default_factory=lambda: Buffer("error", I32, (ONE,), "global"))
     messages: dict[object, str] = field(default_factory=dict)
 
-    def report(self, load: Load) -> Stmt:
+    def code(self, load: Load) -> Expr:
         span = load.span
         place = f"{span.file}:{span.line}:{span.column}: " if span else ""
         what = span.text[span.column - 1 :][: span.width] if span else show(load)
         self.messages.setdefault(span or load, f"{place}an index in {what} is out of bounds")
-        return Atomic(self.flag[ZERO], "max", Const(list(self.messages).index(span or load) + 1, I32))
+        return Const(list(self.messages).index(span or load) + 1, I32)
 
 
-def expand_checks(body: Body, faults: Faults) -> Body:
+def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
+    """With `deferred` a thread reports once, at its end, which leaves no branch between its loads."""
+    seen, start = variable("fault", zero(I32))
+
     def statement(stmt: Stmt) -> Body:
         tests: list[Stmt] = []
 
         def test(load: Load, conditions: tuple[Expr, ...]) -> Expr:
             valid = within(load.indices, load.buffer.shape)
-            tests.extend(guarded([*conditions, negate(valid)], (faults.report(load),)))
+            failed, code = all_of([*conditions, negate(valid)]), faults.code(load)
+            noted = Store(seen[()], select(failed, code, seen[()]))
+            tests.append(noted if deferred else If(failed, (Atomic(faults.flag[ZERO], "max", code),)))
             return valid
 
         def operands(expr: Expr, conditions: tuple[Expr, ...]) -> Expr:
@@ -64,4 +69,7 @@ def expand_checks(body: Body, faults: Faults) -> Body:
         stmt = replace(stmt, target=replace(target, checked=False), value=value)
         return (*dict.fromkeys(tests), *guarded(valid, (stmt,)))
 
-    return transform(body, statement)
+    body = transform(body, statement)
+    if seen not in writes(body):
+        return body
+    return (*start, *body, If(seen[()] > 0, (Atomic(faults.flag[ZERO], "max", seen[()]),)))

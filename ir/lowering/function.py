@@ -10,6 +10,7 @@ from ..plan import Let
 from ..simplify import remove_dead, renew_buffers, simplify, simplify_body
 from ..target import Target
 from ..walk import reads, transform
+from .background import copy_in_background
 from .barriers import place_barriers
 from .checks import Faults, expand_checks
 from .flatten import flatten, name_repeats
@@ -48,9 +49,10 @@ def lower_function(
     body = per_thread(place_barriers(body, threads), threads, target)
     shared, body, shared_bytes = hoist_shared(body, target)
     facts = facts.along(threads.ranges)
-    body = unroll_for_registers(simplify_body(expand_checks(body, faults), facts))
+    body = unroll_for_registers(simplify_body(expand_checks(body, faults, target.kind == "gpu"), facts))
     body = version(speculate(regroup_sums(body), facts), facts, target)
     body = vector_math(body, facts) if target.kind == "cpu" else vector_copies(body, facts, target)
+    body = copy_in_background(body)
     body = transform(body, lambda s: (replace(s, kind="unroll") if isinstance(s, For) and s.kind != "serial" else s,))
     body = flatten(shared + guarded(active, remove_dead(body)), facts)
     declarations, body = body[: len(shared)], body[len(shared) :]

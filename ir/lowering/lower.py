@@ -1,17 +1,26 @@
 """The passes over the whole kernel, in order."""
 
-from ..analysis.accesses import map_loops
+from ..analysis.accesses import accesses, map_loops
 from ..directives.bind import BLOCK_AXES, thread_axes
 from ..facts import Facts
-from ..nodes import Kernel
+from ..nodes import Body, Kernel
 from ..plan import Plan
 from ..simplify import remove_dead, renew_buffers, simplify_body
 from ..target import Target
+from ..walk import declared, writes
 from .blocks import gather_blocks, threads_inside_blocks
 from .collectives import across_lanes
 from .host import Host
 from .partials import privatise
 from .widths import Widths
+
+
+def _without_tail(body: Body) -> Body:
+    """Drops the last statements while all they write is scratch, which nothing can read any more."""
+    own = declared(body)
+    while body and writes(body[-1:]) <= own and not any(access.load.checked for access in accesses(body[-1:])):
+        body = body[:-1]
+    return body
 
 
 def lower(kernel: Kernel, target: Target) -> Plan:
@@ -27,7 +36,7 @@ def lower(kernel: Kernel, target: Target) -> Plan:
             lambda loop: loop.kind == "vectorize" and not loop.independent,
             lambda loop, _: across_lanes(loop),
         )
-    body = gather_blocks(remove_dead(renew_buffers(body)), facts)
+    body = gather_blocks(remove_dead(renew_buffers(_without_tail(body))), facts)
     host = Host(kernel, target, widths)
     steps = host.steps(body, facts)
     return Plan(

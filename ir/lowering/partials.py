@@ -8,18 +8,19 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..analysis.accesses import Access, footprint, map_loops, nest, placed
-from ..analysis.classes import ATOMIC, LoopClass, classify, commutes, reductions_of, totals_only
+from ..analysis.classes import ATOMIC, LoopClass, classify, commutes, reductions_of
 from ..analysis.reductions import Reduction, Update, reduction_in
-from ..build import binary, guarded, variable, within
+from ..build import digits, guarded, product, within
 from ..directives.bind import is_block, is_thread, recheck
 from ..directives.distribute import largest_extent
 from ..directives.refusal import Refusal
 from ..directives.split import strip
-from ..facts import Facts, Path, extent_of
-from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Load, Stmt, Store, Var
+from ..facts import Facts, Path, extent_of, size_of
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store, Var
 from ..plan import Atomic
-from ..simplify import renew_buffers
+from ..simplify import simplify_body
 from ..target import Target
+from ..types import I64
 from ..walk import (
     declared,
     loops,
@@ -31,6 +32,7 @@ from ..walk import (
     transform,
     writes,
 )
+from .scans import scan
 
 COMBINING_THREADS = 256
 
@@ -110,7 +112,7 @@ def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Targe
         path = paths[id(stmt)]
         cells = Access(reduction.cells[0], True, path, stmt, 0)
         visited = footprint(cells, frozenset().union(*(cell.free for cell in reduction.cells)))
-        axes = [step for step in visited if isinstance(step, For)]
+        axes = _storage_order([step for step in visited if isinstance(step, For)])
         extents = [
             largest_extent(axis, facts.along(path[: [step is axis for step in path].index(True)])) for axis in axes
         ]
@@ -136,13 +138,13 @@ def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Targe
                 inside += clear
             else:
                 before += (replace(loop, body=clear, independent=True),)
-        valid = [within(cell.indices, cell.buffer.shape) for cell in reduction.cells]
-        combine = nest(
-            _combining(visited, reduction), guarded(valid, _combine(loop, reduction, parts, visited, here, target))
-        )
-        after += combine
+        after += _combine(loop, reduction, parts, visited, here, target)
     freed = replace(loop, body=inside + _changed(loop.body, changes), independent=True)
-    main = _scan(freed, found.scans, count, here, target) if found.scans else (freed,)
+
+    def resolve(new: For) -> Body:
+        return _across(new, here, target) if new.var is loop.var else privatise((new,), here.inside(loop), target)
+
+    main = scan(freed, found.scans, count, here, target, resolve) if found.scans else (freed,)
     return (*before, *replace_statement((root,), loop, main), *after)
 
 
@@ -170,10 +172,32 @@ def _combining(path: Path, reduction: Reduction) -> Path:
 
 def _combine(loop: For, reduction: Reduction, parts: list[Load], visited: Path, facts: Facts, target: Target) -> Body:
     totals = [Buffer(f"{cell.buffer.name}_all", cell.dtype)[()] for cell in reduction.cells]
-    setup = (*(Alloc(total.buffer) for total in totals), *map(Store, totals, reduction.identity))
     merging = replace(loop, body=reduction.merge(totals, parts), independent=False)
-    threaded = any(isinstance(step, For) and is_thread(step) for step in visited)
-    return (*setup, *_across(merging, facts, target, threaded), *reduction.merge(reduction.cells, totals))
+    visited = _combining(visited, reduction)
+    axes = _storage_order([step for step in visited if isinstance(step, For)])
+    free = all(
+        axis.independent and axis.start == ZERO and axis.stop.free.isdisjoint(x.var for x in axes) for axis in axes
+    )
+    spread = is_block(loop) and target.kind == "gpu" and free and (size_of(axis.stop for axis in axes) or 1 << 20) >= 16
+    if spread and (extent_of(loop) or 32) >= 32 and target.max_threads >= 256:
+        across = privatise((strip(merging, facts, 8, "serial", "thread.y"),), facts, target)
+    else:
+        across = _across(merging, facts, target, spread or any(map(is_thread, axes)))
+    setup = (*(Alloc(total.buffer) for total in totals), *map(Store, totals, reduction.identity))
+    valid = [within(cell.indices, cell.buffer.shape) for cell in reduction.cells]
+    body = guarded(valid, (*setup, *across, *reduction.merge(reduction.cells, totals)))
+    if not spread:
+        return nest(visited, body)
+    cell, shape = Var("cell"), [Op("max", (axis.stop, ZERO), I64) for axis in axes]
+    places = dict(zip((axis.var for axis in axes), digits(cell, shape), strict=True))
+    body = substitute_in(guarded((step for step in visited if isinstance(step, Expr)), body), places)
+    cells = For(cell, ZERO, product(shape), body, independent=True)
+    return simplify_body((strip(cells, facts, 32 if len(across) > 1 else 128, "block.x", "thread.x"),), facts)
+
+
+def _storage_order(axes: list[For]) -> list[For]:
+    """Neighbouring threads write neighbouring partials."""
+    return sorted(axes, key=lambda axis: (axis.kind == "vectorize", is_thread(axis)))
 
 
 def _across(merging: For, facts: Facts, target: Target, threaded: bool = False) -> Body:
@@ -182,30 +206,5 @@ def _across(merging: For, facts: Facts, target: Target, threaded: bool = False) 
         return (merging,)
     if target.kind == "cpu" or threaded or 0 < (extent_of(merging) or 0) <= 8:
         return (strip(merging, facts, 8, "serial", "unroll"),)
-    return privatise(
-        (strip(merging, facts, min(COMBINING_THREADS, target.max_threads), "serial", "thread"),), facts, target
-    )
-
-
-def _scan(loop: For, carries: set[Buffer], count: Expr, facts: Facts, target: Target) -> Body:
-    """Sums each iteration, scans the sums, and runs each iteration from where the earlier ones end."""
-    summing = totals_only(loop.body, carries)
-    if summing is None:
-        raise Refusal(f"cannot scan {loop.var.name}: its running values depend on each other")
-    summing, running = renew_buffers(summing), loop.body
-    setup: Body = ()
-    prefixes: Body = ()
-    after: Body = ()
-    for carry in sorted(carries, key=lambda buffer: buffer.name):
-        update = (reductions_of(running, carry) or ([], False))[0][0][0]
-        part, before = (Buffer(f"{carry.name}_{role}", carry.dtype, (count,))[loop.var] for role in ("part", "before"))
-        own, start = variable(f"{carry.name}_own", update.identity[0])
-        total, declaration = variable(f"{carry.name}_all", update.identity[0])
-        current, resume = variable(carry.name, binary(update.op, update.cells[0], before))
-        setup += (Alloc(part.buffer), Alloc(before.buffer), *declaration)
-        summing = (*start, *redirect(summing, {carry}, lambda _, own=own: own[()]), Store(part, own[()]))  # type: ignore[misc]
-        running = (*resume, *redirect(running, {carry}, lambda _, current=current: current[()]))  # type: ignore[misc]
-        prefix = replace(loop, body=(Store(before, total[()]), *update.merge([total[()]], [part])), independent=False)
-        prefixes += _across(prefix, facts, target)
-        after += update.merge(update.cells, [total[()]])
-    return (*setup, replace(loop, body=summing), *prefixes, replace(loop, body=running), *after)
+    lanes = min(COMBINING_THREADS, target.max_threads)
+    return privatise((strip(merging, facts, lanes, "serial", "thread"),), facts, target)

@@ -23,9 +23,11 @@ def speculate(body: Body, facts: Facts) -> Body:
             readers[access.buffer].append((access, facts.along(access.path)))
     changing = {buffer for buffer in writes(body) if buffer not in scopes and buffer.scope != "shared"}
 
+    depth = sum(isinstance(step, For) for step in facts.path)  # the block's and the thread's own variables
+
     def unread(cell: Load, guard: Expr, around: list[For]) -> bool:
         """Whether nothing reads the cells for which `guard` is false."""
-        inner = [loop.var for loop in around if loop.var in guard.free and loop.var not in scopes[cell.buffer]]
+        inner = [loop.var for loop in around[depth:] if loop.var in guard.free and loop.var not in scopes[cell.buffer]]
         axes = {index: n for n, index in enumerate(cell.indices) if isinstance(index, Var)}
         return (
             bool(inner)

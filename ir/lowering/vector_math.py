@@ -23,6 +23,7 @@ from ..walk import (
     substitute,
     substitute_in,
     transform,
+    uses,
 )
 from .versions import communicates
 
@@ -30,11 +31,14 @@ Mask = tuple[Expr, ...]  # conditions on one lane, all of which must hold
 
 
 def vector_math(body: Body, facts: Facts) -> Body:
+    used = {symbol for symbol in uses(body) if isinstance(symbol, Buffer) and symbol.shape and symbol.dtype != BOOL}
+    outside = {buffer for buffer in used - declared(body) if buffer.scope not in ("shared", "constant")}
+
     def widen(loop: For, here: Facts) -> Body:
         inner = [stmt for stmt in statements(loop.body) if isinstance(stmt, For) and stmt.kind == "vectorize"]
         if not loop.independent or inner or _has_vectors(loop) or (communicates(loop) and not _shuffles_lanes(loop)):
             return (loop,)
-        widener = Widener(loop)
+        widener = Widener(loop, outside)
         return widener.body(widener.spread_variables(transform(loop.body, widener.counted)), here.inside(loop), ())
 
     return map_loops(body, facts, lambda loop: loop.kind == "vectorize", widen)
@@ -58,6 +62,7 @@ def _shuffles_lanes(loop: For) -> bool:
 @dataclass
 class Widener:
     loop: For
+    globals: set[Buffer]
     setup: list[Stmt] = field(default_factory=list)  # what the statement being widened needs before it
     running: list[Load] = field(default_factory=list)  # for each loop with a `break`, the lanes still in it
     uniform: set[Buffer] = field(default_factory=set)  # the loop's variables that are the same in all lanes
@@ -146,6 +151,9 @@ class Widener:
     def some(self, mask: Mask, facts: Facts) -> Expr:
         return Op("any", (self.vector(all_of(mask), facts, ()),), BOOL)
 
+    def only(self, value: Expr, facts: Facts, mask: Mask) -> Expr:
+        return Op("masked", (value, self.vector(all_of(mask), facts, ())), value.dtype)
+
     def keep(self, name: str, value: Expr) -> Load:
         """Stores a vector, and gives one lane's element of it."""
         array = Buffer(name, value.dtype.scalar, (self.loop.stop,), "local")
@@ -177,6 +185,8 @@ class Widener:
                 return (Store(whole, value),)
             if whole.buffer.scope == "local" and self.safe(stmt.target, facts, mask):
                 return (Store(whole, select(self.vector(all_of(mask), facts, ()), value, whole)),)
+            if whole.buffer in self.globals and all(self.safe(index, facts, mask) for index in stmt.target.indices):
+                return (Store(whole, self.only(value, facts, mask)),)
         return self.each_lane((replace(stmt, value=self.keep("value", value)),), mask)
 
     def vector(self, expr: Expr, facts: Facts, mask: Mask) -> Expr:
@@ -189,6 +199,9 @@ class Widener:
             )
         match expr:
             case Load() if not self.safe(expr, facts, mask):
+                steady = all(self.safe(index, facts, mask) for index in expr.indices)
+                if steady and expr.buffer in self.globals and (whole := self.run(expr, facts)):
+                    return self.only(whole, facts, mask)
                 cell = self.keep(expr.buffer.name, Op("broadcast", (zero(expr.dtype),), dtype))
                 self.setup += self.each_lane((Store(cell, expr),), mask)
                 return Load(cell.buffer, (ZERO,), dtype)

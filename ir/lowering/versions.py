@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from ..analysis.accesses import accesses, map_inside, placed
+from ..analysis.accesses import map_inside, placed
 from ..build import all_of, conjuncts, guarded
 from ..facts import Facts, extent_of, extreme
 from ..linear import linear
-from ..nodes import FALSE, TRUE, ZERO, Body, Buffer, Expr, For, If, Op, Stmt, Store
+from ..nodes import FALSE, TRUE, ZERO, Body, Expr, For, If, Op, Stmt, Store
 from ..plan import Barrier
 from ..simplify import divide, renew_buffers, simplify, simplify_body
 from ..target import Target
@@ -28,12 +28,6 @@ def version(body: Body, facts: Facts, target: Target) -> Body:
                     here,
                     ("vectorize",) if stmt.kind != "vectorize" and target.kind == "cpu" else (),
                 )
-                if (
-                    stmt.kind == "vectorize"
-                    and target.kind == "cpu"
-                    and not any(a.load.indices for a in accesses(stmt.body, _is_local))
-                ):
-                    slow = renew_buffers((replace(stmt, kind="serial"),))
                 result += fast if full == TRUE else (If(full, fast, slow),)
             else:
                 result.append(map_inside(stmt, here, lambda inner, there: visit(inner, there, kinds)))
@@ -42,15 +36,11 @@ def version(body: Body, facts: Facts, target: Target) -> Body:
     return _hoist(visit(_hoist(body, facts), facts, TILES), facts)
 
 
-def _is_local(buffer: Buffer) -> bool:
-    return buffer.scope == "local"
-
-
 def communicates(loop: For) -> bool:
     """Whether all the threads must run the loop together."""
     return any(
         isinstance(stmt, Barrier)
-        or any(getattr(node, "op", "") == "shuffle" for e in expressions(stmt) for node in subexpressions(e))
+        or any(getattr(n, "op", "").startswith(("shuffle", "@")) for e in expressions(stmt) for n in subexpressions(e))
         for stmt in statements(loop.body)
     )
 

@@ -1,0 +1,132 @@
+"""What a way of tiling a nest costs on a GPU. The constants are those of NVIDIA's Hopper."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil, gcd, inf, prod
+
+from ..nodes import Var
+from ..target import Target
+from .nest import Reference
+from .tiles import Inner, arithmetic, border_share
+
+WARP = 32
+REGISTERS = 65536  # of a multiprocessor
+MOST_REGISTERS = {"nvidia": 232}  # of a thread; other vendors get half of their 256, as their compilers hoist more
+SHARED_BYTES = 48 << 10  # of a block
+CACHE_RATE, MEMORY_RATE = 26, 16  # bytes a cycle for a multiprocessor
+LAUNCH = 4000  # cycles
+LONGEST_BODY = 2200  # instructions in one unrolled stretch
+
+
+@dataclass
+class Tiling:
+    inner: Inner
+    threads: dict[Var, int]  # along each axis, the lanes' first
+    cells: dict[Var, int]  # of a thread's register tile
+    vector: int
+    chunk: int  # iterations of the long loop between two barriers
+    parts: int  # blocks that share one reduction
+    staged: dict[Reference, Var | None]  # in shared memory, each with the axis that is made contiguous there
+
+    @property
+    def lane(self) -> Var:
+        return next(iter(self.threads))
+
+    @property
+    def chunked(self) -> bool:
+        return bool(self.inner.long and self.staged)
+
+    @property
+    def steps(self) -> int:
+        trips = [self.inner.nest.trips(loop) for loop in self.inner.rolled]
+        return prod(trips[:-1]) * ceil(trips[-1] / self.chunk / self.parts) if trips else 1
+
+    @cached_property
+    def tile(self) -> dict[Var, int]:
+        return {**self.cells, **self.inner.unrolled}
+
+    @cached_property
+    def block(self) -> dict[Var, int]:
+        box = {var: count * self.cells[var] for var, count in self.threads.items()} | dict(self.inner.unrolled)
+        long = self.inner.long
+        return box | {long.var: min(self.chunk, self.inner.nest.trips(long))} if long else box
+
+    @cached_property
+    def warp(self) -> dict[Var, int]:
+        box, left = {}, WARP
+        for var, count in self.threads.items():
+            box[var], left = min(count, left), max(left // count, 1)
+        return box | {self.lane: box[self.lane] * self.vector}
+
+
+@dataclass
+class Usage:
+    issue: float  # instructions of a thread
+    registers: float
+    loading: float = 0  # cycles of the load unit for a warp
+    cache: float = 0  # bytes between a block and the second-level cache
+    shared: float = 0  # bytes
+    waiting: float = 0  # bytes that a block has on their way at once
+
+    def add(self, ref: Reference, tiling: Tiling) -> None:
+        inner, size = tiling.inner, prod(tiling.threads.values())
+        elements, _ = ref.footprint(tiling.tile)
+        copied, run = ref.footprint(tiling.block)
+        spread, row = ref.footprint(tiling.warp)
+        repeats = inner.repeats(ref) / (tiling.parts if inner.streams(ref) else 1)
+        rounds = repeats / tiling.block[inner.long.var] if inner.long and inner.streams(ref) else repeats
+        along_lanes = ref.strides[tiling.lane] == 1
+        if ref in tiling.staged:
+            along = tiling.staged[ref]
+            wide = 4 if (along and tiling.cells.get(along, 4) % 4 == 0) or (along_lanes and tiling.vector == 4) else 1
+            each = ceil(copied / size / 4) * 4 if run % 4 == 0 else ceil(copied / size)
+            self.loading += repeats * elements / wide * max(wide / 2, spread * ref.bytes / 128) + rounds * each * 2.5
+            self.issue += repeats * elements / wide + rounds * (each * (3 if gcd(run, ref.alignment) % 4 else 1) + 8)
+            self.registers += each * tiling.chunked + min(elements, 16) * 2
+            self.shared += copied * ref.bytes * (2.2 if tiling.chunked else 1.1)
+        else:
+            wide = gcd(tiling.vector, ref.alignment) if along_lanes else 1
+            lines = spread / row * (ceil(row * ref.bytes / 128) + (ref.alignment % 32 > 0) / 2)
+            self.loading += repeats * elements / wide * lines
+            self.issue += repeats * elements / wide * 1.5
+            self.registers += 0 if ref.written and inner.nest.hot else elements * (0.5 if ref.written else 1)
+        gaps = tiling.vector / wide if ref.written and along_lanes else 1  # such stores fill a sector in several goes
+        self.cache += rounds * copied * ref.bytes * (gaps + (16 if tiling.chunked else 96) / (run * ref.bytes))
+        if not ref.written:
+            ahead = 4 / tiling.block[inner.long.var] if inner.long and not tiling.chunked else 1
+            self.waiting += copied * ref.bytes * ahead
+
+
+def _busiest(*times: float) -> float:
+    return float(sum(time**3 for time in times) ** (1 / 3))
+
+
+def cycles(tiling: Tiling, target: Target, traffic: int) -> float:
+    """From the busiest of a multiprocessor's issue slots, load unit and shares of the cache and of memory."""
+    inner, nest = tiling.inner, tiling.inner.nest
+    size, area = prod(tiling.threads.values()), prod(tiling.cells.values())
+    cut = border_share(nest, tiling.cells) / (1 if any(tiling.cells[var] > 1 for var in nest.bordered) else 4)
+    work = arithmetic(nest, tiling.cells) * (1 + cut) / tiling.parts
+    usage = Usage(work + 30, 22 + nest.state * area * bool(nest.hot))
+    for ref in nest.references:
+        usage.add(ref, tiling)
+    stretch = usage.issue * tiling.parts / prod(map(nest.trips, inner.rolled))
+    if area > 1 and (usage.registers > MOST_REGISTERS.get(target.vendor, 128) or stretch > LONGEST_BODY):
+        return inf
+    warps = ceil(size / WARP)
+    blocks = prod(ceil(nest.trips(var) / tiling.block[var]) for var in tiling.threads) * tiling.parts
+    turns = ceil(blocks / target.units)
+    by_registers = REGISTERS // (min(usage.registers, 255) * warps * WARP)
+    resident = min(32, turns, 64 // warps, by_registers, (200 << 10) // max(usage.shared, 1))
+    if resident < 1 or usage.shared > min(SHARED_BYTES, target.shared_bytes):
+        return inf
+    busy = resident * warps
+    stalls = (1 + (0.7 + 6 / min(area * nest.state, 8)) / busy) * (1 + 0.3 * bool(tiling.staged) / resident)
+    latency = 500 * tiling.steps * tiling.chunked * ceil(turns / resident)  # of copies that nothing hides
+    compute = _busiest(turns * (_busiest(usage.issue * warps / 4, usage.loading * warps) * stalls + 40), latency)
+    moving = _busiest(traffic / MEMORY_RATE / target.units, turns * usage.cache / CACHE_RATE)
+    moving *= 1 + (0 if tiling.chunked and resident > 1 else 6000) / (resident * max(usage.waiting, size * 4))
+    moving *= 1 + 0.3 * resident / turns + max(0, 24 - busy) / 150 * (not tiling.chunked)
+    combining = 3 * LAUNCH + nest.points * tiling.parts * nest.state * 10 / CACHE_RATE / target.units + 8 * tiling.parts
+    doubts = stretch / 20000 + 0.03 * (size > 256 or size < 64) + 0.01 * (tiling.chunk != 16 and not tiling.chunked)
+    return (_busiest(compute, moving) + combining * (tiling.parts > 1)) * (1 + doubts)
