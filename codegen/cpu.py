@@ -13,7 +13,7 @@ from .expressions import ATOM, Code, apply, cast, constant, signed, stored
 from .opencl import OPENCL, OpenCL
 from .printer import position
 
-_LIBRARY = "min.integer max.integer popcount.integer clz.integer isnan.float isinf.float fma.float fmod.float".split()
+_LIBRARY = "min.integer max.integer popcount.integer clz.integer isnan.float isinf.float fma.float".split()
 _MASKS = {"and": "bitand", "or": "bitor", "bitand": "bitand", "bitor": "bitor", "bitxor": "bitxor"}
 
 

@@ -15,7 +15,7 @@ from .barriers import place_barriers
 from .checks import Faults, expand_checks
 from .flatten import flatten, name_repeats
 from .memory import assign_memory, hoist_shared
-from .registers import regroup_sums, unroll_for_registers
+from .registers import hoist_invariants, regroup_sums, unroll_for_registers
 from .speculate import speculate
 from .threads import Threads, fit_threads, per_thread
 from .vector_copies import vector_copies
@@ -50,7 +50,7 @@ def lower_function(
     shared, body, shared_bytes = hoist_shared(body, target)
     facts = facts.along(threads.ranges)
     body = unroll_for_registers(simplify_body(expand_checks(body, faults, target.kind == "gpu"), facts))
-    body = version(speculate(regroup_sums(body), facts), facts, target)
+    body = version(speculate(hoist_invariants(regroup_sums(body)), facts), facts, target)
     body = vector_math(body, facts) if target.kind == "cpu" else vector_copies(body, facts, target)
     body = copy_in_background(body)
     body = transform(body, lambda s: (replace(s, kind="unroll") if isinstance(s, For) and s.kind != "serial" else s,))

@@ -1,14 +1,15 @@
 """Shaping a thread's innermost loops so that the driver's compiler keeps and shares values in registers."""
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
-from ..analysis.accesses import accesses
+from ..analysis.accesses import accesses, nest, placed
 from ..facts import extent_of, size_of
-from ..nodes import Body, Expr, For, Op, Stmt, Var
-from ..walk import bodies, breaks, declared, map_bodies, map_own, transform, with_operands
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store, Var
+from ..walk import bodies, breaks, declared, is_static, map_bodies, map_expressions, map_own, rewrite, transform, with_operands
 
 LARGEST_ARRAY = 256  # elements
+DEAR = ("div", "sqrt", "rsqrt", "exp", "log", "pow", "sin", "cos")
 MOST_COPIES = 256  # of the statements in a loop
 
 
@@ -65,3 +66,39 @@ def _terms(expr: Expr, positive: bool) -> list[tuple[bool, Expr]]:
     if isinstance(expr, Op) and expr.op in ("add", "sub"):
         return [*_terms(expr.args[0], positive), (positive == (expr.op == "add"), expr.args[1])]
     return [(positive, expr)]
+
+
+def hoist_invariants(body: Body) -> Body:
+    """Works out before a long loop the dear values that only change from cell to cell of its register tile."""
+    result: list[Stmt] = []
+    for stmt in body:
+        if isinstance(stmt, For) and stmt.kind == "serial" and (found := _invariants(stmt)):
+            for value, (cell, around) in found.items():
+                result += (Alloc(cell.buffer), *nest(around, (Store(cell, value),)))
+            cells = {value: cell for value, (cell, _) in found.items()}
+            (stmt,) = map_expressions((stmt,), partial(rewrite, change=lambda e, cells=cells: cells.get(e, e)))
+        result.append(map_bodies(stmt, hoist_invariants))
+    return tuple(result)
+
+
+def _invariants(loop: For) -> dict[Expr, tuple[Load, tuple[For, ...]]]:
+    found: dict[Expr, tuple[Load, tuple[For, ...]]] = {}
+    unfit: set[Expr] = set()
+    for stmt, path in placed((loop,)):
+        pending = [stmt.value] if isinstance(stmt, Store) else []
+        while pending:
+            value = pending.pop()
+            if not (isinstance(value, Op) and value.op in DEAR and value.dtype.is_float and is_static(value)):
+                pending += value.operands
+                continue
+            around = tuple(step for step in path if isinstance(step, For) and step.var in value.free)
+            shape = tuple(step.stop for step in around)
+            tiled = all(step.kind != "serial" and step.start == ZERO for step in around)
+            if not (around and tiled and 0 < (size_of(shape) or 0) <= 64):
+                unfit.add(value)
+            elif value not in found:
+                array = Buffer("steady", value.dtype, shape, "local")
+                found[value] = array[tuple(step.var for step in around)], around
+            elif found[value][0].buffer.shape != shape:
+                unfit.add(value)
+    return {value: place for value, place in found.items() if value not in unfit}
