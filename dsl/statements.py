@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from tkc.ir.errors import CompileError
 from tkc.ir.nodes import ONE, ZERO, Alloc, Body, Break, Buffer, Const, Expr, For, Load, Op, Stmt, Var, While
 from tkc.ir.types import I64
+from tkc.ir.units import MATRIX_AXES
 from tkc.ir.walk import is_static, writes
 
 from . import flow, hints, limits
@@ -15,6 +16,7 @@ from .syntax import Node
 from .values import Type, Value, fold, literal, negate
 
 AXES = ("vthread", "thread", *(f"{level}.{axis}" for level in ("block", "thread") for axis in "xyz"))
+AXES += MATRIX_AXES
 TOO_DEEP = f"loops and branches are nested more than {limits.BLOCKS} deep"
 FLATTEN = "each `elif`, `grid` axis, `continue` and early `return` is a level; look values up in a table"
 

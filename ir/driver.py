@@ -15,6 +15,7 @@ from .directives.apply import Scheduling, apply
 from .directives.bind import mark
 from .errors import CompileError
 from .facts import Facts
+from .limits import check_source
 from .lowering.lower import lower
 from .nodes import Body, For, Kernel
 from .plan import Plan
@@ -50,6 +51,7 @@ class LoopReport:
 
 def prove(kernel: Kernel) -> Kernel:
     """Proves bounds and checks in-place annotations, for every size. The rest takes a proved kernel."""
+    check_source(kernel.body, kernel.span)
     kernel = prove_bounds(replace(kernel, body=forward_variables(kernel.body)))
     facts = Facts.of(kernel)
     body = classes.mark_independent(privatise_variables(kernel.body, facts), facts)

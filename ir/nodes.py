@@ -64,6 +64,11 @@ class Expr:
         """The variables and buffers that the value depends on."""
         return frozenset().union(*(operand.free for operand in self.operands))
 
+    @cached_property
+    def size(self) -> int:
+        """The number of nodes, when it is written out."""
+        return 1 + sum(operand.size for operand in self.operands)
+
     def like(self, other: Expr | Number) -> Expr:
         return other if isinstance(other, Expr) else Const(other, self.dtype)
 
@@ -184,6 +189,9 @@ class Op(Expr):
 class Stmt:
     """A statement. A body is a tuple of them."""
 
+    def __getstate__(self) -> dict[str, object]:  # without what `walk.summary` keeps here
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
 
 Body = tuple[Stmt, ...]
 
@@ -210,7 +218,7 @@ class For(Stmt):
     """Counts from `start` up to `stop` in ones. The body writes nothing that the bounds read.
 
     `kind` is `serial`, `parallel`, `unroll`, `vectorize`, `vthread`, `block.x/y/z`, `thread.x/y/z`,
-    or `thread` for all of a block's threads in a row.
+    `thread` for all of a block's threads in a row, or `matrix.row/column/depth` for a matrix unit's tile.
     """
 
     var: Var
@@ -222,6 +230,7 @@ class For(Stmt):
     shown: Expr | None = None  # for messages: the author's variable in terms of `var`, if it has a step
     independent: bool = False  # known: no iteration touches what another writes
     promised: bool = False  # independent only on its author's word
+    ahead: int = 0  # its first statement fills shared memory that is not read until this many iterations later
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ from .evaluate import COMPARISONS, FLOAT_OPERATORS, integer_operators
 from .nodes import Alloc, Body, Break, Buffer, Const, Expr, For, If, Kernel, Load, Op, Stmt, Store, Var, While
 from .printer import show
 from .types import BOOL, I64
+from .units import MATRIX_AXES
 from .walk import writes
 
 _BINARY = "add sub mul div floordiv mod pow min max fmin fmax atan2 bitand bitor bitxor shl shr and or".split()
 _ARITY = {**dict.fromkeys([*_BINARY, *COMPARISONS], 2), "fma": 3, "select": 3}
 _LOGICAL = {"and", "or", "not", "bitand", "bitor", "bitxor"}
-_KINDS = {"serial", "parallel", "unroll", "vectorize", "vthread", "thread"}
+_KINDS = {"serial", "parallel", "unroll", "vectorize", "vthread", "thread", *MATRIX_AXES}
 _KINDS |= {f"{level}.{axis}" for level in ("block", "thread") for axis in "xyz"}
 
 Symbols = frozenset[Var | Buffer]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from .nodes import Alloc, Body, Break, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from .plan import Atomic, Launch, Let
@@ -37,8 +38,42 @@ def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
             yield from statements(inner)
 
 
+class Summary(NamedTuple):
+    """Of a statement and all that is inside it."""
+
+    reads: frozenset[Var | Buffer]
+    writes: frozenset[Buffer]
+    declared: frozenset[Buffer]
+    loops: tuple[For, ...]  # without the statement itself
+    statements: int
+    nodes: int
+    depth: int
+
+
+def summary(stmt: Stmt) -> Summary:
+    """Worked out once for each statement, so that a pass pays only for what it changes."""
+    found: Summary | None = vars(stmt).get("summary")
+    if found is None:
+        body = [inner for part in bodies(stmt) for inner in part]
+        parts, own = [summary(inner) for inner in body], expressions(stmt)
+        found = vars(stmt)["summary"] = Summary(
+            frozenset().union(*[expr.free for expr in own], *[part.reads for part in parts]),
+            frozenset([stmt.target.buffer] if isinstance(stmt, Store | Atomic) else writes(body)),
+            frozenset([stmt.buffer] if isinstance(stmt, Alloc) else declared(body)),
+            tuple(loops(body)),
+            1 + sum([part.statements for part in parts]),
+            1 + sum([expr.size for expr in own]) + sum([part.nodes for part in parts]),
+            max([part.depth + 1 for part in parts], default=0),
+        )
+    return found
+
+
 def loops(body: Iterable[Stmt]) -> Iterator[For]:
-    return (stmt for stmt in statements(body) if isinstance(stmt, For))
+    for stmt in body:
+        if isinstance(stmt, For):
+            yield stmt
+        if isinstance(stmt, For | While | If):
+            yield from summary(stmt).loops
 
 
 def subexpressions(expr: Expr) -> Iterator[Expr]:
@@ -58,11 +93,11 @@ def is_static(expr: Expr) -> bool:
 
 
 def reads(body: Iterable[Stmt]) -> set[Var | Buffer]:
-    return {symbol for stmt in statements(body) for expr in expressions(stmt) for symbol in expr.free}
+    return {symbol for stmt in body for symbol in summary(stmt).reads}
 
 
 def writes(body: Iterable[Stmt]) -> set[Buffer]:
-    return {stmt.target.buffer for stmt in statements(body) if isinstance(stmt, Store | Atomic)}
+    return {buffer for stmt in body for buffer in summary(stmt).writes}
 
 
 def uses(body: Body) -> set[Var | Buffer]:
@@ -70,7 +105,7 @@ def uses(body: Body) -> set[Var | Buffer]:
 
 
 def declared(body: Iterable[Stmt]) -> set[Buffer]:
-    return {stmt.buffer for stmt in statements(body) if isinstance(stmt, Alloc)}
+    return {buffer for stmt in body for buffer in summary(stmt).declared}
 
 
 def breaks(body: Body) -> bool:

@@ -30,6 +30,7 @@ def compile_binary(language: str, text: str, options: Sequence[str] = (), arch: 
     if language == "cuda":
         if not re.fullmatch(r"sm_\d+[af]?", arch):
             raise DeviceError(f"unknown NVIDIA architecture {arch!r}; they are written like sm_90")
+        arch += "a" * (arch == "sm_90" and "wgmma." in text)  # instructions that later GPUs lack
         return _with_rtc("cuda", text, [f"--gpu-architecture={arch}", *options])
     raise DeviceError(f"{language} has no binary that is independent of a device; use glsl, hip or cuda")
 

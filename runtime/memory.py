@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from .device import Device
 
 Handle = int
-HostArray: TypeAlias = NDArray[np.generic]
-HostType: TypeAlias = np.dtype[np.generic]
+type HostArray = NDArray[np.generic]
+type HostType = np.dtype[np.generic]
 Shape = tuple[int, ...]
 
 IDLE_BYTES = 1 << 30  # a pool keeps this much unused memory, or an eighth of the largest tensor if that is more

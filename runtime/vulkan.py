@@ -149,7 +149,7 @@ class VulkanDevice(Device):
             pushed = push_format(scalar_format(function)).size
             refuse_excess(self.adapter, plan.name, len(function.buffers), pushed)
             shader = Shader(spirv, self.descriptors.interface(tuple(bindings[b] for b in function.buffers), pushed))
-            if "GL_KHR_shader_subgroup" in text:  # made for one size of sub-group, where a driver may have several
+            if "GL_KHR_shader_subgroup" in text or "coopmat<" in text:  # made for one of a driver's sub-group sizes
                 stated = function.threads <= subgroup * self.adapter.requirable_subgroups()
                 full = "computeFullSubgroups" in features and function.threads % subgroup == 0
                 shader = shader._replace(subgroup=subgroup if stated else 0, full=full)

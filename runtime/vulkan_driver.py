@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 from tkc.ir.errors import DeviceError
 from tkc.ir.target import Target
+from tkc.ir.types import F16, I8
+from tkc.ir.units import cooperative_feature
 
 try:
     from vulkan._vulkan import ffi, lib
@@ -16,13 +18,15 @@ except OSError:
 
 __all__ = ["NULL", "Adapter", "CData", "adapters", "check", "create", "ffi", "lib", "new"]
 
-CData: TypeAlias = Any
+type CData = Any
 NULL = ffi.NULL
 VULKAN_1_1, VULKAN_1_2, VULKAN_1_3, NEVER = (1 << 22 | minor << 12 for minor in (1, 2, 3, 1023))
 VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
 MESA = 0x10005  # the vendor of lavapipe
 
 CORE_FEATURES = ("shaderInt16", "shaderInt64", "shaderFloat64")
+MEMORY_MODEL = ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
+MATRIX_TYPES = {F16: ("FLOAT16", "FLOAT32", "shaderFloat16"), I8: ("SINT8", "SINT32", "shaderInt8")}
 FEATURES = (  # a structure, its extension, the version that absorbed that, and the members to enable
     ("16BitStorageFeatures", "", VULKAN_1_1, "storageBuffer16BitAccess"),
     ("8BitStorageFeatures", "VK_KHR_8bit_storage", VULKAN_1_2, "storageBuffer8BitAccess"),
@@ -51,6 +55,8 @@ FEATURES = (  # a structure, its extension, the version that absorbed that, and 
         NEVER,
         " ".join(f"shader{s}Float{b}Atomic{o}" for s in ("Buffer", "Shared") for b in (32, 64) for o in ("s", "Add")),
     ),
+    ("VulkanMemoryModelFeatures", "VK_KHR_vulkan_memory_model", VULKAN_1_2, " ".join(MEMORY_MODEL)),
+    ("CooperativeMatrixFeaturesKHR", "VK_KHR_cooperative_matrix", NEVER, "cooperativeMatrix"),
 )
 
 _PREFIX = "VK_STRUCTURE_TYPE_"
@@ -111,8 +117,8 @@ def _enabling(extensions: set[str]) -> dict[str, object]:
 class Adapter:
     """A physical device."""
 
-    def __init__(self, handle: CData, index: int) -> None:
-        self.handle, self.index = handle, index
+    def __init__(self, instance: CData, handle: CData, index: int) -> None:
+        self.instance, self.handle, self.index = instance, handle, index
         self.properties = new("PhysicalDeviceProperties")
         lib.vkGetPhysicalDeviceProperties(handle, self.properties)
         self.limits = self.properties.limits
@@ -161,6 +167,8 @@ class Adapter:
             controls = self.query("FloatControlsProperties")
             names = (f"shaderSignedZeroInfNanPreserveFloat{bits}" for bits in (16, 32, 64))
             features += [name for name in names if getattr(controls, name)]
+        if {"cooperativeMatrix", *MEMORY_MODEL} <= set(features):
+            features += self._matrices(features)
         queue = new("DeviceQueueCreateInfo", queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=[1.0])
         device = create(
             self.handle,
@@ -172,6 +180,25 @@ class Adapter:
             **_enabling(extensions & self.extensions),
         )
         return device, frozenset(features)
+
+    def _matrices(self, features: list[str]) -> list[str]:
+        """A feature for each kind of cooperative matrix that multiplies narrow operands into wide sums."""
+        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        query, count = (
+            ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(self.instance, name.encode())),
+            ffi.new("uint32_t*"),
+        )
+        check(query(self.handle, count, NULL), "count the cooperative matrices")
+        kinds = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [new("CooperativeMatrixPropertiesKHR")[0]] * count[0])
+        check(query(self.handle, count, kinds), "list the cooperative matrices")
+        found = []
+        for dtype, (*types, needed) in MATRIX_TYPES.items():
+            narrow, wide = (getattr(lib, f"VK_COMPONENT_TYPE_{kind}_KHR") for kind in types)
+            for m in kinds if needed in features else ():
+                plain = m.scope == lib.VK_SCOPE_SUBGROUP_KHR and not m.saturatingAccumulation
+                if plain and (m.AType, m.BType, m.CType, m.ResultType) == (narrow, narrow, wide, wide):
+                    found.append(cooperative_feature(dtype, (m.MSize, m.NSize, m.KSize)))
+        return found
 
     def target(self, features: frozenset[str], arch: str = "") -> Target:
         threads = min(self.limits.maxComputeWorkGroupInvocations, self.limits.maxComputeWorkGroupSize[0], 1024)
@@ -239,7 +266,7 @@ def adapters() -> list[Adapter]:
         handles = _listed("VkPhysicalDevice", lib.vkEnumeratePhysicalDevices, instance[0])
     except DeviceError as error:
         raise DeviceError(f"{error}: install your GPU's Vulkan driver") from None
-    found = [adapter for index, handle in enumerate(handles) if (adapter := Adapter(handle, index)).usable]
+    found = [adapter for n, handle in enumerate(handles) if (adapter := Adapter(instance[0], handle, n)).usable]
     if not found:
         raise DeviceError("no device offers compute with Vulkan 1.1: install your GPU's Vulkan driver")
     discrete = lib.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU

@@ -66,7 +66,7 @@ def compiler_digest() -> str:
     return total.hexdigest()
 
 
-def remember(key: str, make: Callable[[], T], anew: bool = False) -> T:
+def remember[T](key: str, make: Callable[[], T], anew: bool = False) -> T:
     """What an earlier `make` gave for this key, in any process, or else what it gives now."""
     path = directory() / "code" / key
     with suppress(OSError):

@@ -142,7 +142,7 @@ class Caller:
         return prepared, run
 
 
-def _store(table: dict[K, V], key: K, value: V, limit: int = KEPT) -> None:
+def _store[K, V](table: dict[K, V], key: K, value: V, limit: int = KEPT) -> None:
     if len(table) >= limit:
         table.clear()
     table[key] = value

@@ -58,7 +58,7 @@ def _complete_device(_context: click.Context, _param: click.Parameter, start: st
     return [name for name in BACKENDS if name.startswith(start)]
 
 
-def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
+def _options[F: Callable[..., object]](*options: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for option in reversed(options):
             function = option(function)

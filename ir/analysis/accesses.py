@@ -7,7 +7,7 @@ from ..build import conjuncts, negate
 from ..facts import Facts, Path
 from ..nodes import Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from ..plan import Atomic
-from ..walk import expressions, is_static
+from ..walk import expressions, is_static, loops, summary
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +71,8 @@ def accesses(body: Body, only: Callable[[Buffer], bool] = lambda _: True) -> lis
                 found.append(Access(expr, False, path, stmt, position))
 
     for position, top in enumerate(body):
+        if not any(isinstance(symbol, Buffer) and only(symbol) for symbol in summary(top).reads | summary(top).writes):
+            continue
         for stmt, path in placed((top,)):
             for expr in expressions(stmt):
                 read(expr, path, stmt, position)
@@ -107,6 +109,9 @@ def map_loops(body: Body, facts: Facts, chosen: Callable[[For], bool], change: C
     def visit(stmts: Body, path: Path) -> Body:
         result: list[Stmt] = []
         for stmt in stmts:
+            if not any(map(chosen, loops((stmt,)))):
+                result.append(stmt)
+                continue
             if isinstance(stmt, For | While):
                 if (inner := visit(stmt.body, (*path, stmt))) is not stmt.body:
                     stmt = replace(stmt, body=inner)

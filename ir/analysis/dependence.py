@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..build import product
 from ..evaluate import evaluate
 from ..facts import Facts, extreme
+from ..limits import MOST_PAIRS
 from ..linear import Linear, factors, linear
 from ..nodes import Buffer, Const, Expr, For, Op, Var
 from ..printer import show
@@ -25,11 +26,12 @@ class Conflict:
     first: Access
     second: Access
     backward: Var | None = None
+    assumed: bool = False  # there were too many pairs to compare
 
     def _system(self) -> tuple[System, dict[Expr, str], dict[Expr, str]]:
         system = System(self.facts, writes(self.loop.body))
         outer = system.enter(self.facts.path)
-        system.exact = True
+        system.exact = not self.assumed
         a, b = (system.enter((self.loop, *access.path), outer) for access in (self.first, self.second))
         for x, y in zip(self.first.load.indices, self.second.load.indices, strict=True):
             system.constraints.append(f"{system.term(x, a)} = {system.term(y, b)}")
@@ -94,14 +96,33 @@ def conflicts(
     inside = facts.inside(loop)
     for group in groups.values():
         ordered = sorted(group.values(), key=lambda access: not access.write)
+        if (ends := _envelope(ordered)) and not _equal(*ends, loop, inside, written).isdisjoint((loop.var, backward)):
+            continue
         apart: dict[object, bool] = {}
-        for a, b in ((a, b) for a in ordered for b in ordered[::-1] if (a.write or b.write) and pairs(a, b)):
+        compared = ((a, b) for a in ordered for b in ordered[::-1] if (a.write or b.write) and pairs(a, b))
+        for n, (a, b) in enumerate(compared):
+            if n >= MOST_PAIRS:
+                yield Conflict(loop, facts, a, b, backward, assumed=True)
+                break
             key = frozenset((x.load, *map(id, x.loops)) for x in (a, b))
             if key not in apart:
                 apart[key] = not _equal(a, b, loop, inside, written).isdisjoint((loop.var, backward))
             if not apart[key] and (conflict := Conflict(loop, facts, a, b, backward)).possible:
                 yield conflict
                 break
+
+
+def _envelope(found: list[Access]) -> tuple[Access, Access] | None:
+    """The lowest and highest corners of accesses that differ by constants alone."""
+    first = found[0]
+    columns = [[linear(index) for index in axis] for axis in zip(*(a.load.indices for a in found), strict=True)]
+    if len({tuple(map(id, a.loops)) for a in found}) > 1 or any(x.terms != c[0].terms for c in columns for x in c):
+        return None
+    low, high = (
+        replace(first, load=first.buffer[tuple(end(column, key=lambda x: x.const).expr for column in columns)])
+        for end in (min, max)
+    )
+    return low, high
 
 
 def _equal(a: Access, b: Access, loop: For, facts: Facts, written: Collection[Buffer]) -> set[Expr]:

@@ -26,7 +26,7 @@ def forward_variables(body: Body) -> Body:
             stmt = map_own(stmt, lambda expr: replace_loads(expr, values, lambda load: values[load.buffer]))
             result.append(map_bodies(stmt, lambda inner: visit(inner, values, False)))
             if isinstance(stmt, Store) and (buffer := stmt.target.buffer) in here and not buffer.shape:
-                small = is_static(stmt.value) and sum(1 for _ in subexpressions(stmt.value)) <= LARGEST_FORWARDED
+                small = is_static(stmt.value) and stmt.value.size <= LARGEST_FORWARDED
                 if (stores[buffer] == 1 and small and (top or not buffer.dtype.is_float)) or (
                     stores[buffer] == 1 and _hoisted_read(stmt, stmts, stores)
                 ):
@@ -40,14 +40,16 @@ def _hoisted_read(store: Store, body: Body, written: Collection[Buffer]) -> bool
     nodes = list(subexpressions(store.value))
     read = [node for node in nodes if isinstance(node, Load)]
     cheap = len(read) == 1 and all(node.op in ("add", "sub", "mul", "cast") for node in nodes if isinstance(node, Op))
-    inner = any(isinstance(stmt, For) and store.target.buffer in uses(stmt.body) for stmt in body)
-    return cheap and inner and store.value.dtype.is_float and bool(read[0].indices) and read[0].buffer not in written
+    if not (cheap and store.value.dtype.is_float and read[0].indices) or read[0].buffer in written:
+        return False
+    return any(isinstance(stmt, For) and store.target.buffer in uses(stmt.body) for stmt in body)
 
 
 def privatise_variables(body: Body, facts: Facts) -> Body:
     """Moves a variable or small array into the one loop that uses it, if each iteration starts by writing it."""
     result = list(body)
-    for alloc in (s for s in body if isinstance(s, Alloc) and s.buffer.scope == "auto"):
+    looped = uses(tuple(stmt for stmt in body if isinstance(stmt, For)))
+    for alloc in (s for s in body if isinstance(s, Alloc) and s.buffer.scope == "auto" and s.buffer in looped):
         users = [stmt for stmt in result if alloc.buffer in uses((stmt,))]
         if users and isinstance(loop := users[-1], For) and 0 < (size_of(alloc.buffer.shape) or 0) <= LARGEST_MOVED:
             unused = all(_sets(stmt, alloc.buffer) for stmt in users[:-1])

@@ -11,11 +11,13 @@ from ..analysis.classes import mark_independent
 from ..analysis.fills import place_fills
 from ..errors import CompileError, Span
 from ..facts import Facts
+from ..limits import MOST_DIRECTIVES, check, check_growth
 from ..nodes import Alloc, Body, Buffer, For, Kernel, Scope, Var
 from ..schedule import Argument, Directive, Name, Tune
 from ..simplify import remove_dead, without
 from ..target import Target
 from ..walk import declared, loops, reads, rebuffer, transform, uses, writes
+from .ahead import run_ahead
 from .alternate import alternate
 from .bind import AXES, check_axes, mark
 from .distribute import separate
@@ -27,7 +29,7 @@ from .reorder import reorder
 from .settle import check_unrolled_size, confirm, fit_extents, interleave, spread
 from .split import split
 from .stage import Staging, stage
-from .tensorize import check_contraction
+from .tensorize import Tensorizing
 from .ties import record_positions
 
 LARGEST_FACTOR = 1 << 24
@@ -87,6 +89,7 @@ class Scheduling:
             if directive.name not in USAGE:
                 raise Refusal(f"there is no directive {directive.name}", _suggest(directive.name, USAGE))
             self._apply(directive, [_default(argument) for argument in directive.arguments])
+        check_growth(self.body, directive.span)
 
     def make_zeros_explicit(self) -> None:
         if self.source is None:
@@ -101,6 +104,7 @@ class Scheduling:
         for _, directive, work in sorted(self.waiting, key=lambda entry: entry[0]):
             with self.blaming(directive.span):
                 work()
+            check_growth(self.body, directive.span)
         with self.blaming():
             self.body = remove_dead(confirm(spread(self.body, self.facts, self.target, ()), self.facts))
             check_axes(self.body)
@@ -164,20 +168,17 @@ class Scheduling:
                 chosen = self.loops(loop)
                 self.waiting.append(((3, 0), directive, lambda: self._pipeline(self._final(chosen), stages)))
             case "tensorize", [Name(), Name(), Name()], 0:
-                check_contraction(self.body, [self.loops(name) for name in names])
-                self.warnings.append(f"{directive} runs as plain loops: no matrix unit is used for these types")
+                self._tensorize(directive, [self.loops(name) for name in names])
             case _:
                 raise Refusal(
                     f"these arguments or results do not fit {directive.name}", f"for example: {USAGE[directive.name]}"
                 )
 
     def loops(self, name: Name) -> set[Var]:
-        everything = list(dict.fromkeys(loop.var for loop in loops(self.body)))
-        found = [var for var in everything if var.name == name.text]
+        found = list(dict.fromkeys(loop.var for loop in loops(self.body) if loop.var.name == name.text))
         if not found:
-            raise Refusal(
-                f"there is no loop {name.text} now", _suggest(name.text, dict.fromkeys(v.name for v in everything))
-            )
+            known = dict.fromkeys(loop.var.name for loop in loops(self.body))
+            raise Refusal(f"there is no loop {name.text} now", _suggest(name.text, known))
         if name.index is not None and not 0 <= name.index < len(found):
             raise Refusal(f"there is no {name}: {len(found)} loops are named {name.text}", "they count from 0")
         return set(found if name.index is None else [found[name.index]])
@@ -268,6 +269,20 @@ class Scheduling:
         self.pinned |= at
         self.blame[name] = directive.span
 
+    def _tensorize(self, directive: Directive, axes: list[set[Var]]) -> None:
+        how = Tensorizing(self.target, self.kernel.fast_math)
+
+        def before_copies() -> None:
+            self.body = how.mark(self.body, self.facts, [self._final(axis) for axis in axes])
+            if not how.depth:
+                self.warnings.append(f"{directive} runs as plain loops: no matrix unit takes these types and extents")
+
+        def after_copies() -> None:
+            self.body = how.clear(self.body, self.facts, self.copies)
+
+        self.waiting += [((1, -1), directive, before_copies), ((2, 1), directive, after_copies)]
+        self.blame |= {var.name: directive.span for axis in axes for var in axis}
+
     def _take_producer(self, tensor: str) -> Producer:
         """Removes the loops that compute a tensor, and gives their recipe."""
         producer = producer_of(tensor, self.source or ())
@@ -309,6 +324,8 @@ class Scheduling:
         def change(loop: For, facts: Facts) -> Body:
             if isinstance(stages, int) and not any(copying(loop)):
                 return (loop,)
+            if isinstance(stages, int) and (ahead := run_ahead(loop, facts, copying(loop), stages, self.target)):
+                return ahead
             levels = [0 if copy else stages - 1 for copy in copying(loop)] if isinstance(stages, int) else stages
             body, buffers = pipeline(loop, facts, levels, self._temporary(loop.var))
             rotated.update(buffers)
@@ -322,7 +339,11 @@ class Scheduling:
         self.body = rebuffer(self.body, rotated)
 
 
-def apply(kernel: Kernel, directives: Iterable[Directive], target: Target) -> Scheduling:
+def apply(kernel: Kernel, directives: Sequence[Directive], target: Target) -> Scheduling:
+    check(
+        "the schedule has {} directives", len(directives), MOST_DIRECTIVES, directives[-1].span if directives else None
+    )
+
     def attempt(start: Kernel) -> Scheduling:
         scheduling = Scheduling(start, target)
         for directive in directives:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..analysis.accesses import map_loops, placed
+from ..analysis.accesses import map_loops
 from ..analysis.classes import classify
 from ..analysis.dependence import conflicts
 from ..facts import Facts, extent_of
@@ -63,18 +63,14 @@ def recheck(body: Body, facts: Facts, buffers: set[Buffer], around: Callable[[Fo
 
 
 def check_axes(body: Body) -> None:
-    for stmt, path in placed(body):
-        if isinstance(stmt, For) and is_thread(stmt):
-            for outer in path:
-                if (
-                    isinstance(outer, For)
-                    and is_thread(outer)
-                    and (outer.kind == stmt.kind or "thread" in (outer.kind, stmt.kind))
-                ):
-                    raise Refusal(
-                        f"{stmt.var.name} is inside {outer.var.name}, which already has the threads of {outer.kind}",
-                        "use another axis, or fuse the two loops",
-                    )
+    for outer in filter(is_thread, loops(body)):
+        for inner in filter(is_thread, loops(outer.body)):
+            if outer.kind == inner.kind or "thread" in (outer.kind, inner.kind):
+                raise Refusal(
+                    f"{inner.var.name} is inside {outer.var.name}, which already has the threads of {outer.kind}",
+                    "use another axis, or fuse the two loops",
+                    inner,
+                )
 
 
 def thread_axes(body: Body) -> dict[str, int]:

@@ -10,6 +10,7 @@ from ..linear import Linear, linear
 from ..nodes import Body, Expr, For, Load, Var
 from ..simplify import flat_form, simplify
 from ..target import Target
+from ..units import COLUMN, ROW
 from .split import split, strip
 from .window import Coordinate
 
@@ -68,6 +69,7 @@ class Copier:
             )
             if spread and (n == 0 or (self.target.kind == "gpu" and kind != "vectorize")):
                 kind = "parallel"
+            kind = c.kind if c.kind in (ROW, COLUMN) and not spread else kind
             (loop,) = loop_over(fresh[c.var], c.extent, body, kind)
             assert isinstance(loop, For)
             wide = last and kind in ("serial", "unroll") and self.width() > 1

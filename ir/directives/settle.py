@@ -5,8 +5,8 @@ from dataclasses import replace
 from math import prod
 
 from ..analysis.accesses import accesses, map_inside, map_loops, of_kind, placed
-from ..errors import CompileError
 from ..facts import Facts, extent_of
+from ..limits import MOST_COPIES, check
 from ..nodes import ZERO, Body, For, Stmt, Var
 from ..target import Target
 from ..walk import breaks, is_static, loops
@@ -19,7 +19,6 @@ from .split import strip
 
 THREADS = {"thread.x": 32, "thread.y": 4, "thread.z": 2, "thread": 128}  # where a loop's extent does not say
 MOST_UNROLLED = 256  # iterations of one loop; a longer one is unrolled in parts
-LARGEST_UNROLLED = 1 << 16  # copies of one statement
 
 
 def spread(body: Body, facts: Facts, target: Target, pinned: Collection[Var]) -> Body:
@@ -117,9 +116,8 @@ def confirm(body: Body, facts: Facts) -> Body:
 def check_unrolled_size(body: Body) -> None:
     for _, path in placed(body):
         unrolled = [step for step in path if isinstance(step, For) and step.kind in ("unroll", "vthread")]
-        if (copies := prod(extent_of(loop) or 1 for loop in unrolled)) > LARGEST_UNROLLED:
-            raise CompileError(
-                f"unrolling makes {copies} copies of a statement, and the limit is {LARGEST_UNROLLED}",
-                unrolled[-1].span,
-                "unroll fewer loops",
+        if unrolled:
+            copies = prod(extent_of(loop) or 1 for loop in unrolled)
+            check(
+                "unrolling makes {} copies of a statement", copies, MOST_COPIES, unrolled[-1].span, "unroll fewer loops"
             )

@@ -18,6 +18,7 @@ from .bind import is_block, is_concurrent, is_thread, recheck, thread_axes
 from .copies import Copier
 from .refusal import Refusal
 from .reorder import sink_all
+from .tensorize import is_matrix, lanes_in
 from .window import Coordinate, Window, window
 
 Recipe = Callable[[Load, tuple[Expr, ...]], Body]  # computes the tensor's element at the indices into a cell
@@ -91,6 +92,7 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
     launch = next((step for step in facts.path if isinstance(step, For) and is_concurrent(step)), None)
     threaded = any(isinstance(step, For) and is_thread(step) for step in facts.path)
     threads = thread_axes((launch,) if launch else region)["thread"]
+    threads *= lanes_in((launch,) if launch else region, how.target)
     scope = how.scope
     if scope == "auto":
         scope = "shared" if not threaded and any(map(is_thread, loops(region))) else "local"
@@ -169,6 +171,8 @@ def _padded(layout: list[Coordinate], cells: Window, found: list[Access], scope:
     """Lengthens the rows of shared memory where threads walk down its columns."""
     shape = tuple(c.extent for c in layout)
     if scope != "shared" or len(layout) < 2 or (row := constant(shape[-1])) is None:
+        return shape
+    if any(is_matrix(loop) for access in found for loop in access.loops):  # whose lowering has layouts of its own
         return shape
     threads = {loop.var for access in found for loop in access.loops if is_thread(loop)}
     down = any(not position.free.isdisjoint(threads) for c in layout[:-1] for position in c.positions)

@@ -31,7 +31,13 @@ def _record(loop: For) -> Body:
         extents = [step.stop - step.start for step in around]
         alone = sum(other.cells[0].buffer is old.cells[0].buffer for *_, other in found) == 1
         regular = all(is_static(extent) and extent.free.isdisjoint(inner) for extent in extents[1:])
-        if old.in_order and not old.ties and alone and regular and all(cell.free.isdisjoint(inner) for cell in old.cells):
+        if (
+            old.in_order
+            and not old.ties
+            and alone
+            and regular
+            and all(cell.free.isdisjoint(inner) for cell in old.cells)
+        ):
             at, declaration = variable(f"{old.cells[0].buffer.name}_at", Const(-1))
             position = flat_index([step.var - step.start for step in around], extents)
             cells, values = (old.cells[0], at[()], *old.cells[1:]), (old.operands[0], position, *old.operands[1:])

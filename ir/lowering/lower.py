@@ -8,9 +8,11 @@ from ..plan import Plan
 from ..simplify import remove_dead, renew_buffers, simplify_body
 from ..target import Target
 from ..walk import declared, writes
+from .background import bracket_copies
 from .blocks import gather_blocks, threads_inside_blocks
 from .collectives import across_lanes
 from .host import Host
+from .matrices import use_matrix_units
 from .partials import privatise
 from .widths import Widths
 
@@ -25,8 +27,9 @@ def _without_tail(body: Body) -> Body:
 
 def lower(kernel: Kernel, target: Target) -> Plan:
     facts, widths = Facts.of(kernel), Widths(kernel, target)
-    crowded = thread_axes(kernel.body)["thread"] > target.max_threads  # or nests of one block can share a launch
-    body = remove_dead(simplify_body(renew_buffers(kernel.body), facts, kept=BLOCK_AXES if crowded else ()))
+    body = bracket_copies(use_matrix_units(kernel.body, facts, target))
+    crowded = thread_axes(body)["thread"] > target.max_threads  # or nests of one block can share a launch
+    body = remove_dead(simplify_body(renew_buffers(body), facts, kept=BLOCK_AXES if crowded else ()))
     body = widths.narrow_variables(body, facts)
     body = privatise(threads_inside_blocks(body, facts), facts, target)
     if target.kind == "cpu":

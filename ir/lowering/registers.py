@@ -6,7 +6,18 @@ from functools import partial, reduce
 from ..analysis.accesses import accesses, nest, placed
 from ..facts import extent_of, size_of
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store, Var
-from ..walk import bodies, breaks, declared, is_static, map_bodies, map_expressions, map_own, rewrite, transform, with_operands
+from ..walk import (
+    bodies,
+    breaks,
+    declared,
+    is_static,
+    map_bodies,
+    map_expressions,
+    map_own,
+    rewrite,
+    transform,
+    with_operands,
+)
 
 LARGEST_ARRAY = 256  # elements
 DEAR = ("div", "sqrt", "rsqrt", "exp", "log", "pow", "sin", "cos")

@@ -30,6 +30,8 @@ template <class T> static T __shfl(T value, int lane, int width = SHIM_WAVE) {
     return all[(threadIdx.x % SHIM_WAVE & ~(width - 1)) + (lane & (width - 1))];
 }
 
+#include "matrix.h"
+
 // Fibres are never interrupted, so an atomic is a plain update. There is one for each type that HIP has.
 #define SHIM_ATOMIC(name, T, update) \
     static inline T name(T *address, T value) { T old = *address; return *address = update, old; }

@@ -1,0 +1,51 @@
+"""Starting the copies of a loop that runs `ahead`, and waiting for them only when their turn comes."""
+
+from dataclasses import replace
+
+from ..nodes import Body, For, If, Load, Stmt, Store
+from ..plan import Barrier, Sync, instruction
+from ..walk import map_bodies, statements, transform, writes
+
+START, COMMIT, PUBLISH = Sync("start_copies"), Sync("commit_copies"), Sync("publish")
+
+
+def bracket_copies(body: Body) -> Body:
+    """Marks where the copies start and end, which stays true however the loops are rewritten."""
+
+    def visit(stmt: Stmt) -> Body:
+        if not isinstance(stmt, For) or not stmt.ahead or not isinstance(first := stmt.body[0], If):
+            return (stmt,)
+        if any(buffer.scope != "shared" for buffer in writes([first])):
+            return (stmt,)
+        return (replace(stmt, body=(START, first, COMMIT, *stmt.body[1:], Sync("await_copies", stmt.ahead - 1))),)
+
+    return transform(body, visit)
+
+
+def copy_in_background(body: Body) -> Body:
+    """Takes a thread's code, with its barriers and vectors in place."""
+    names = {stmt.name for stmt in statements(body) if isinstance(stmt, Sync)}
+
+    def start(stmt: Stmt) -> Body:
+        match stmt:
+            case Store(to, Load() as source) if to.buffer.scope == "shared" and source.buffer.scope == "global":
+                if (size := to.dtype.bytes * to.dtype.lanes) in (4, 8, 16):
+                    return (instruction(f"copy{size}", to, source),)
+        return (stmt,)
+
+    def visit(stmts: Body) -> Body:
+        result: list[Stmt] = []
+        copying = False
+        for stmt, following in zip(stmts, (*stmts[1:], None), strict=False):
+            if stmt in (START, COMMIT):
+                copying = stmt == START
+            if stmt != START:
+                result += transform((stmt,), start) if copying else (map_bodies(stmt, visit),)
+            if isinstance(stmt, Sync) and stmt.name == "await_copies" and not isinstance(following, Barrier):
+                result.append(Barrier())
+        return tuple(result)
+
+    body = visit(body) if names else body
+    if "await_products" in names:  # that unit only sees the writes that their threads have published
+        body = transform(body, lambda stmt: (PUBLISH, stmt) if isinstance(stmt, Barrier) else (stmt,))
+    return body
