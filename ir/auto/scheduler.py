@@ -12,11 +12,12 @@ from ..specialise import Sizes
 from ..target import Target
 from ..walk import loops, writes
 from .arrange import Arrangement, bound_by_hand
+from .cpu_rows import CpuRows
 from .cpu_tiles import CpuTiles
+from .gpu_rows import GpuRows
 from .gpu_tiles import GpuTiles
 from .matrix_tiles import MatrixTiles
 from .nest import Estimates, Nest
-from .rows import Rows
 from .script import Option, Script
 
 WORTH_A_LAUNCH = {"gpu": 20_000, "cpu": 150_000}  # statements
@@ -87,7 +88,7 @@ def _with_matrix_units(nest: Nest, target: Target, finite: bool) -> Iterator[Opt
 
 
 def _options(nest: Nest, target: Target) -> Iterator[Option]:
-    rows = Rows(nest, target)
+    rows = (CpuRows if target.kind == "cpu" else GpuRows)(nest, target)
     if not nest.band:
         yield from rows.options()
         return

@@ -1,0 +1,50 @@
+"""A CPU's vector lanes along the inner loops, with a few rows side by side."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from .cpu_tiles import TASK, cpu_lanes
+from .rows import Rows
+from .script import Option, Script
+
+
+class CpuRows(Rows):
+    def options(self) -> Iterator[Option]:
+        together = (
+            self.nest.regular
+            and self.nest.points >= 16 * self.target.units
+            and not any(s.found.scans for s in self.sweeps)
+        )
+        for rows in ((4, 2, 1, 8) if len(self.sweeps) == 1 else (1, 2)) if together else (1,):
+            yield partial(self._write, rows)
+
+    def _write(self, rows: int, script: Script) -> None:
+        nest, units = self.nest, self.target.units
+        blocks = [loop.var for loop in nest.axes[::-1]]
+        work = nest.sizes.work(nest.body)
+        spread = nest.points < 2 * units and work > 8 * TASK and all(map(self.outermost, self.sweeps))
+        if blocks:
+            each = 1 << int(max(1, min(TASK / work / rows, nest.points / rows / (8 * units)))).bit_length() - 1
+            parts = script.split(blocks[-1], s=each, v=rows)
+            blocks[-1] = parts["b"]
+            if "v" in parts:
+                script.add("bind", parts["v"], "vthread")
+        script.bind_blocks(blocks)
+        for sweep in self.sweeps:
+            var = (
+                script.fuse([loop.var for loop in sweep.loops])
+                if len(sweep.loops) > 1 and (sweep.found.kind != "parallel" or spread)
+                else sweep.loops[-1].var
+            )
+            refs = [ref for ref in nest.references if sweep.loops[-1].var in ref.loops]
+            scalar = sweep.found.scatters or not all(ref.affine for ref in refs)
+            lanes = 1 if scalar or sweep.trips < 8 else cpu_lanes(nest, self.target, sweep.trips)
+            share = 1 << max(sweep.trips * nest.points // (8 * units * lanes), 1).bit_length() - 1 if spread else 1
+            parts = script.split(var, "b" if spread else "o", s=min(share, 1 << 20), i=lanes)
+            if "i" in parts:
+                script.add("vectorize", parts["i"])
+            if spread:
+                script.add("bind", parts["b"], "block.x")
+                for bins in sorted(sweep.found.scatters, key=lambda buffer: buffer.name):
+                    if nest.sizes.count(bins) * 4 <= share:
+                        script.stage(bins, parts["b"], "local")

@@ -1,0 +1,116 @@
+"""A GPU's threads along the inner loops: a few of them, a block or many blocks sweep each row."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product as combinations
+from math import ceil, gcd, log2
+
+from ..build import product
+from ..directives.copies import lanes_for
+from ..nodes import Buffer
+from ..walk import loops
+from .rows import Rows, Sweep
+from .script import Option, Script
+
+LARGEST_BINS = 16 << 10  # bytes of a scatter's private copy
+MOST_HELD = 64  # elements of a row in one thread
+
+
+class GpuRows(Rows):
+    def options(self) -> Iterator[Option]:
+        vector = max(self._width(sweep) for sweep in self.sweeps) if self.sweeps else 1
+        vectors, most = max(self.longest // vector, 1), min(self.target.max_threads, 1024)
+        busy = self.target.units * 1024 / self.nest.points  # lanes a row at which the device is full
+        lanes = min(512 if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, busy), 1))
+        lanes = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
+        choices = combinations(
+            [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * vectors] or [1], (128, 256, 64), (4, 8, 2, 16)
+        )
+
+        def distance(choice: tuple[int, ...]) -> float:
+            return abs(log2(choice[0] / lanes)) + abs(log2(choice[1] / 128)) * 1.1 + abs(log2(choice[2] / 4)) * 1.2
+
+        for choice in sorted(choices, key=distance):
+            yield partial(self._write, choice[0], min(choice[1], most), choice[2])
+
+    def _width(self, sweep: Sweep) -> int:
+        var, nest = sweep.loops[-1].var, self.nest
+        refs = [ref for ref in nest.references if ref.strides.get(var) == 1]
+        if not refs or any(True for _ in loops(sweep.loops[-1].body)):
+            return 1
+        starts = (
+            [ref.alignment for ref in refs]
+            if len(sweep.loops) == 1
+            else [nest.sizes.alignment(product(x.stop - x.start for x in sweep.loops))]
+        )
+        return gcd(lanes_for(self.target, min(ref.bytes for ref in refs)), *starts)
+
+    def _held(self, lanes: int) -> list[Buffer]:
+        """The inputs that several sweeps read alike, if a thread's share of a row fits in its registers."""
+        nest = self.nest
+        if (
+            len({s.trips for s in self.sweeps}) > 1
+            or self.longest > lanes * MOST_HELD
+            or not all(nest.exact(x) for s in self.sweeps for x in s.loops)
+        ):
+            return []
+        uses: dict[Buffer, list[bool]] = {}
+        for ref in nest.references:
+            swept = any([x.var for x in sweep.loops] == list(ref.loops) for sweep in self.sweeps)
+            uses.setdefault(ref.buffer, []).append(
+                swept and ref.count == 1 and not ref.written and ref.strides[ref.loops[-1]] == 1
+            )
+        return [buffer for buffer, alike in uses.items() if len(alike) > 1 and all(alike)]
+
+    def _bins(self, sweep: Sweep) -> list[Buffer]:
+        sizes = self.nest.sizes
+        small = (
+            b for b in sweep.found.scatters if 0 < (sizes.exact(product(b.shape)) or 0) * b.dtype.bytes <= LARGEST_BINS
+        )
+        return sorted((b for b in small if sizes.count(b) * 16 <= sweep.trips), key=lambda buffer: buffer.name)
+
+    def _write(self, lanes: int, threads: int, depth: int, script: Script) -> None:
+        nest = self.nest
+        blocks = [loop.var for loop in nest.axes[::-1]]
+        wanted = self.target.units * depth * 512 // max(lanes, threads)  # blocks that fill the device
+        spread = (
+            nest.points * lanes < self.target.units * 256
+            and self.longest >= lanes * 64
+            and all(map(self.outermost, self.sweeps))
+        )
+        together = all(map(self.outermost, self.sweeps)) or (
+            len(self.sweeps) == 1 and self.sweeps[0].loops[0] in nest.body
+        )
+        rows = min(threads // lanes, nest.trips(blocks[-1])) if blocks and together and not spread else 1
+        row = blocks[-1:]
+        if rows > 1:
+            parts = script.split(blocks[-1], t=rows)
+            blocks[-1], row = parts["b"], [parts["t"]]
+            script.add("bind", parts["t"], "thread.y")
+        script.bind_blocks(blocks)
+        held = [] if spread else self._held(lanes)
+        for sweep in self.sweeps:
+            width = self._width(sweep)
+            var = script.fuse([loop.var for loop in sweep.loops])
+            turns = ceil(sweep.trips / (lanes * width))
+            if sweep.found.scans:  # a thread takes a few vectors in a row, and a block a few such turns
+                own, unrolled = (
+                    min(n, 1 << turns.bit_length() - 1) for n in {2: (2, 1), 4: (2, 2), 8: (1, 4), 16: (4, 1)}[depth]
+                )
+                unrolled = share = min(unrolled, max(turns // own, 1))
+            else:
+                own, share = 1, ceil(turns * nest.points / wanted) if spread else turns
+                plain = not held and not any(loops(sweep.loops[-1].body))
+                unrolled = min(depth, 1 << share.bit_length() - 1) if plain else 1
+            steps = ceil(share / unrolled) if spread else 1
+            parts = script.split(var, "b" if spread else "o", s=steps, u=unrolled, t=lanes, v=own, i=width)
+            kinds = {"b": "block.x", "t": "thread.x", "i": "vectorize", "u": "unroll", "v": "unroll"}
+            for part, kind in (kinds | {"o": "unroll"} if held else kinds).items():
+                script.mark(parts.get(part), kind)
+            for ref in nest.references if sweep.found.scans and spread else ():
+                if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref):
+                    script.stage(ref.buffer, parts["b"], "local")
+            for bins in self._bins(sweep) if spread else ():
+                script.stage(bins, parts["b"], "shared")
+        for buffer in held if row else ():
+            script.stage(buffer, row[0], "local")
