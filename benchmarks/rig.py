@@ -17,6 +17,7 @@ from tkc.ir.driver import Directives
 from tkc.runtime.memory import raw
 from tkc.workers import Pool
 
+from . import halide_peers
 from .catalogue import WORKLOADS
 from .suite import SUITE, Scale
 
@@ -55,8 +56,15 @@ def peers(setup: Setup, which: str) -> list[Contender]:
         labels.append("torch.compile")
     found = [Contender(f"{label}{'*' * n}", form=n) for label in labels for n in range(len(workload.peers))]
     if which == "all" and setup.place == "cpu" and setup.workload in SUITE:
-        found += [Contender(label) for label in ("numba", *HALIDE) if (setup.workload, label) not in TOO_SLOW]
+        labels = ["numba", *(HALIDE if halide_peers.interpreter() else ())]
+        found += [Contender(label) for label in labels if (setup.workload, label) not in TOO_SLOW]
     return found
+
+
+def absent_peers(setups: list[Setup], which: str) -> list[str]:
+    """A sentence for each peer that was asked for and is not installed."""
+    wanted = any(who.label == "numba" for setup in setups for who in peers(setup, which))  # wherever Halide is
+    return [halide_peers.ABSENT] if wanted and not halide_peers.interpreter() else []
 
 
 def kernel_on(setup: Setup, device: str, schedule: str | Directives = "auto") -> tkc.Kernel:
@@ -135,8 +143,6 @@ class Case:
         arguments = self.fresh(self.on_host, np.array)
         shape, dtype = tuple(self.reference.shape), np.float32 if self.reference.is_floating_point() else np.int32
         if who.label in HALIDE:
-            from . import halide_peers
-
             return halide_peers.peer(name, arguments, self.sizes, shape, dtype, HALIDE[who.label]), wait, arguments
         from . import numba_peers
 
