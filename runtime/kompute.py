@@ -27,8 +27,6 @@ from .vulkan_pipeline import push_format, refuse_excess, refuse_grid
 
 
 def find() -> Sequence[Callable[[str], Device]]:
-    if not np.__version__.startswith("1."):
-        raise DeviceError(f"kp returns wrong data with NumPy {np.__version__}: it needs 'numpy<2'")
     found = adapters()
     require_glsl_compiler()
     return [partial(KomputeDevice, adapter) for adapter in found]
@@ -56,6 +54,7 @@ class KomputeDevice(Device):
             self.sequence = self.manager.sequence()
         self.tensors: dict[Handle, kp.Tensor] = {}
         self.handles = itertools.count(1)
+        self._refuse_wrong_data()
 
     def compile(self, plan: Plan, code: Code) -> Binary:
         return tuple(compile_binary("glsl", unit) for unit in code.units)
@@ -89,6 +88,19 @@ class KomputeDevice(Device):
     def run(self, operation: kp.OpBase) -> None:
         with _reported():
             self.sequence.eval(operation)
+
+    def _refuse_wrong_data(self) -> None:
+        """A `kp` built with a pybind11 older than NumPy 2 misreads its arrays and reports nothing."""
+        sent = np.arange(64, dtype=np.uint32)
+        try:
+            intact = np.array_equal(self.array(sent).numpy(), sent)
+        except ValueError:  # its view of a tensor has the wrong strides
+            intact = False
+        if not intact:
+            raise DeviceError(
+                f"this build of kp returns wrong data with NumPy {np.__version__}: "
+                "build it with a current pybind11, as docs/backends.md says"
+            )
 
 
 class KomputeProgram(Program):

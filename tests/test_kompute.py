@@ -1,4 +1,4 @@
-"""The `kompute` device. `kp` needs NumPy 1, so these run only with `--device kompute`, in an environment with both."""
+"""The `kompute` device. `kp` must be built from source, so these run only with `--device kompute`."""
 
 from pathlib import Path
 
@@ -52,6 +52,16 @@ def test_push_constants_keep_every_bit(device):
     for bits in 0x7F800001, 1, 0xFFFFFFFF:  # as floats: a signalling NaN, a subnormal and a quiet NaN
         batch(found.handle, bits)
         assert found.numpy()[0] == bits
+
+
+@pytest.mark.parametrize("fault", [lambda data: np.lib.stride_tricks.as_strided(data, strides=(0,)), np.zeros_like])
+def test_a_build_that_misreads_arrays_is_refused(device, monkeypatch, fault):
+    import kp
+
+    data = kp.Tensor.data
+    monkeypatch.setattr(kp.Tensor, "data", lambda tensor: fault(data(tensor)))
+    with pytest.raises(tkc.DeviceError, match="this build of kp returns wrong data"):
+        type(device)(device.adapter, "kompute:0")
 
 
 def test_a_feature_that_kp_cannot_enable_is_refused_by_name(device):
