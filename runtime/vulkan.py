@@ -196,7 +196,7 @@ class VulkanDevice(Device):
         needs, memory = new("MemoryRequirements"), ffi.new("VkDeviceMemory*")
         lib.vkGetBufferMemoryRequirements(self.handle, buffer, needs)
         try:
-            kind = self.adapter.memory_type(needs.memoryTypeBits, *wishes)
+            kind = self.adapter.memory_type(needs, *wishes)
             info = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=kind)
             check(lib.vkAllocateMemory(self.handle, info, NULL, memory), f"allocate {nbytes:,} bytes")
         except DeviceError:

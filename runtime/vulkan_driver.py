@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 from tkc.ir.errors import DeviceError
 from tkc.ir.target import Target
@@ -145,8 +145,11 @@ class Adapter:
 
     @property
     def max_bytes(self) -> int:
-        allocation = self.query("Maintenance3Properties").maxMemoryAllocationSize
-        return int(min(self.limits.maxStorageBufferRange, allocation)) // 256 * 256
+        """Passing any of these limits is undefined, where running out of memory is only an error."""
+        limits = [self.limits.maxStorageBufferRange, self.query("Maintenance3Properties").maxMemoryAllocationSize]
+        if self.offers("VK_KHR_maintenance4", VULKAN_1_3):
+            limits.append(self.query("Maintenance4Properties").maxBufferSize)
+        return int(min(limits)) // 256 * 256
 
     def open(self) -> tuple[CData, frozenset[str]]:
         """A logical device with one queue, and the features enabled on it."""
@@ -241,13 +244,15 @@ class Adapter:
         possible = control.requiredSubgroupSizeStages & lib.VK_SHADER_STAGE_COMPUTE_BIT
         return int(control.maxComputeWorkgroupSubgroups) if possible else 0
 
-    def memory_type(self, allowed: int, *wishes: int) -> int:
-        """The first allowed type that has all the flags of the first wish that can be met."""
+    def memory_type(self, needs: CData, *wishes: int) -> int:
+        """The first type that meets a buffer's needs and has all the flags of the first wish that can be met."""
         for wish in wishes:
             for index in range(self.memory.memoryTypeCount):
-                if allowed >> index & 1 and self.memory.memoryTypes[index].propertyFlags & wish == wish:
+                kind = self.memory.memoryTypes[index]
+                fits = needs.size <= self.memory.memoryHeaps[kind.heapIndex].size
+                if fits and needs.memoryTypeBits >> index & 1 and kind.propertyFlags & wish == wish:
                     return index
-        raise DeviceError(f"{self.description} has no memory for buffers")
+        raise DeviceError(f"out of device memory: no heap of {self.description} holds {needs.size:,} bytes")
 
 
 @cache

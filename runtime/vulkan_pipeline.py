@@ -25,7 +25,8 @@ def push_format(codes: str) -> struct.Struct:
 
 
 def refuse_excess(adapter: Adapter, name: str, buffers: int, push_bytes: int) -> None:
-    for limit, needed in ("maxPerStageDescriptorStorageBuffers", buffers), ("maxPushConstantsSize", push_bytes):
+    counted = "maxPerStageDescriptorStorageBuffers", "maxDescriptorSetStorageBuffers", "maxPerStageResources"
+    for limit, needed in {**dict.fromkeys(counted, buffers), "maxPushConstantsSize": push_bytes}.items():
         if needed > (allowed := getattr(adapter.limits, limit)):
             raise DeviceError(f"{name} needs a {limit} of {needed}, and that of {adapter.description} is {allowed}")
 

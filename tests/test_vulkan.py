@@ -115,6 +115,14 @@ def test_limits_are_refused_by_name(device):
         handmade.load(device, STEP, 2, "u32", features={"shaderTelepathy"})
 
 
+def test_an_allocation_larger_than_its_heap_never_reaches_the_driver(device, monkeypatch):
+    memory = device.adapter.memory
+    for index in range(memory.memoryHeapCount):
+        monkeypatch.setattr(memory.memoryHeaps[index], "size", 1 << 20)
+    with pytest.raises(DeviceError, match="out of device memory: no heap"):
+        device.allocate(2 << 20)
+
+
 def test_the_validation_layer_would_notice_a_missing_barrier(device, monkeypatch, capfd):
     from tkc.runtime.vulkan_driver import NULL, lib
 
