@@ -14,7 +14,7 @@ from . import hints, limits
 from .expressions import extents
 from .functions import Functions
 from .schedules import schedule
-from .scope import Binding, Result, Tensor
+from .scope import Binding, Tensor
 from .syntax import Node, read
 from .values import Value
 
@@ -134,7 +134,7 @@ class _File:
         with source:
             return Value(scope.rules.assign(value, scope.annotated(annotation))) if annotation else value
 
-    def translate(self, how: Callable[[Functions, Node], Result], node: Node) -> Result:
+    def translate[Result](self, how: Callable[[Functions, Node], Result], node: Node) -> Result:
         """Translates a kernel, or a `def` by itself."""
         annotations = (parameter.find("annotation") for parameter in node.all("parameters")[0].children)
         types = {Functions(self, F32).annotated(annotation) for annotation in annotations if annotation}

@@ -9,7 +9,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from tkc.ir.errors import CompileError, Span
 from tkc.ir.nodes import Alloc, Buffer, Expr, Load, Require, Stmt, Store, Var
@@ -21,7 +21,6 @@ from .syntax import Node
 from .values import FUNCTIONS, Rules, Type, Value, literal
 
 Key = tuple[object, ...]
-Result = TypeVar("Result")
 
 LOOPS = ("range", "grid", "parallel", "unroll", "vectorize", "bind")
 
@@ -95,7 +94,7 @@ class Scope:
         self.changed: Span | None = None
         self.steps = self.depth = 0
 
-    def solve(self, translate: Callable[[], Result]) -> Result:
+    def solve[Result](self, translate: Callable[[], Result]) -> Result:
         """Repeats a translation until the types of its variables are settled."""
         for _ in range(limits.PASSES):
             self.restart()

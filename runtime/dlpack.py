@@ -111,8 +111,7 @@ def export(
         data = view(owner, array.handle, array.shape, array.dtype)
     bfloat = data.dtype.kind == "V"
     plain = data.view(np.dtype(np.uint16 if bfloat else data.dtype.str))
-    versioned = max_version and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
-    capsule = plain.__dlpack__(max_version=max_version) if versioned else plain.__dlpack__()
+    capsule = plain.__dlpack__(max_version=max_version)
     tensor = _tensor(capsule)
     tensor.device_type, tensor.device_id = where
     if bfloat:

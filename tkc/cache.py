@@ -13,9 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
-
-T = TypeVar("T")
 
 MAX_BYTES = 512 << 20
 SWEEP_EVERY = 64  # writes, starting with a process's first

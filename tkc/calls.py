@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from . import shortcuts
 from .ir.errors import ArgumentError
@@ -20,8 +20,6 @@ from .variants import Variants
 
 KEPT = 1024  # kinds of call
 Keywords = dict[str, object]
-K = TypeVar("K")
-V = TypeVar("V")
 
 
 class Arguments(NamedTuple):

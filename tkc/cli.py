@@ -4,14 +4,15 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
 from .ir.errors import CompileError, Error
 
-F = TypeVar("F", bound=Callable[..., object])
+type Command = Callable[..., None]
+type Option = Callable[[Command], Command]
 
 
 class Assignments(click.ParamType):  # type: ignore[type-arg]
@@ -38,7 +39,7 @@ def _merged(_context: click.Context, _param: click.Parameter, given: tuple[dict[
     return {name: value for pairs in given for name, value in pairs.items()}
 
 
-def _assignments(*names: str, metavar: str, help: str, sizes: bool = False) -> Callable[[F], F]:
+def _assignments(*names: str, metavar: str, help: str, sizes: bool = False) -> Option:
     return click.option(*names, type=Assignments(sizes), multiple=True, callback=_merged, metavar=metavar, help=help)
 
 
@@ -58,8 +59,8 @@ def _complete_device(_context: click.Context, _param: click.Parameter, start: st
     return [name for name in BACKENDS if name.startswith(start)]
 
 
-def _options[F: Callable[..., object]](*options: Callable[[F], F]) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
+def _options(*options: Option) -> Option:
+    def decorate(function: Command) -> Command:
         for option in reversed(options):
             function = option(function)
         return function
@@ -67,8 +68,6 @@ def _options[F: Callable[..., object]](*options: Callable[[F], F]) -> Callable[[
     return decorate
 
 
-Command = Callable[..., None]
-Option = Callable[[Command], Command]
 PATH = click.Path(path_type=Path, readable=False)
 
 define: Option = _assignments("-D", "constants", metavar="NAME=VALUE", help="Override a constant, as in -D Half=bf16.")
@@ -260,5 +259,5 @@ def lsp() -> None:
     try:
         from .lsp import serve
     except ImportError as error:
-        raise Error(f"{error}; install it with: pip install 'tkc[lsp]'") from None
+        raise Error(f"{error}; install tkc with its `lsp` extra: pip install '.[lsp]'") from None
     serve()

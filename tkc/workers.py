@@ -13,11 +13,9 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Self, TypeVar, cast
+from typing import Self, cast
 
 from tkc.ir.errors import Error
-
-T = TypeVar("T")
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from tkc.workers import serve; serve()"
 
@@ -36,7 +34,7 @@ class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(self, task: Callable[[], T], timeout: float) -> T:
+    def call[T](self, task: Callable[[], T], timeout: float) -> T:
         """Runs a picklable function, and raises here the `tkc.Error` that it raises there."""
         request = pickle.dumps(task)
         if self._process is None:  # in a process group of its own, so that Ctrl-C reaches only the caller
@@ -83,7 +81,7 @@ class Pool:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(size)
 
-    def submit(self, task: Callable[[], T], timeout: float) -> Future[T]:
+    def submit[T](self, task: Callable[[], T], timeout: float) -> Future[T]:
         def run() -> T:
             worker = self._idle.get()
             try:
