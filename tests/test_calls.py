@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+from harness import PROGRAMS
 from numpy.testing import assert_array_equal
 
 import tkc
@@ -98,6 +99,14 @@ def test_any_strides_as_input_and_output(mod, device, view):
 def test_a_broadcast_input(mod, device):
     rows = np.broadcast_to(X[0], (3, 4))
     assert_array_equal(mod.flip.on(device)(rows), rows[:, ::-1])
+
+
+def test_a_broadcast_output_is_as_in_numpy(mod, device):
+    row = np.zeros(4, "f4")
+    with pytest.raises(tkc.ArgumentError, match="read-only"):
+        mod.flip.on(device)(X, Y=np.broadcast_to(row, (3, 4)))
+    mod.flip.on(device)(X, Y=np.lib.stride_tricks.as_strided(row, (3, 4), (0, 4)))
+    assert_array_equal(row, X[-1, ::-1])
 
 
 def test_a_strided_output_leaves_the_rest_alone(mod, device):
@@ -262,6 +271,16 @@ def test_many_calls_leave_memory_flat(mod, device):
 
     before = usage(5_000)
     assert (usage(100_000) - before < [2 << 20, 1024]).all()
+
+
+@pytest.mark.devices("opencl", "vulkan", "cuda")
+def test_offsets_past_32_bits_reach_the_last_row_or_are_refused(device):
+    fill = tkc.load(PROGRAMS / "pitfalls.tk").offsets_past_32_bits.on(device)
+    if device.max_bytes <= 2**31:
+        with pytest.raises(tkc.DeviceError, match=f"holds at most {device.max_bytes:,} bytes"):
+            fill()
+    else:
+        assert fill(Y=np.zeros((65537, 32768), "u1"))[[0, 65535, 65536]].all()
 
 
 def test_out_of_memory_is_an_error_and_the_next_call_works(mod, device):

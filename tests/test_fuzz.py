@@ -78,19 +78,24 @@ def test_sentences_of_the_grammar(count=600):
     assert compiled > count // 50
 
 
-def test_mutated_programs(count=300):
+def sample_programs():
     texts = [mistake.text for mistake in MISTAKES]
     texts += [part for path in sorted(PROGRAMS.glob("*.tk")) for part in path.read_text("utf-8").split("\n\n#")]
-    samples = [re.findall(r"\w+|\s+|.", re.sub(r"(?m)^( input.*|#.*)\n", "", text)) for text in texts]
-    compiled = 0
-    for seed in range(count):
-        rng = random.Random(seed)
-        words = list(rng.choice(samples)) or [""]
-        for _ in range(rng.randint(1, 2)):
-            at = rng.randrange(len(words))
-            alike = [word for word in (*words, *NAMES, *NUMBERS) if word[:1].isalnum() == words[at][:1].isalnum()]
-            words[at] = rng.choice([*alike, "", chr(rng.randrange(256))])
-        compiled += survives("".join(words))
+    return [re.sub(r"(?m)^( input.*|#.*)\n", "", text) for text in texts]
+
+
+def mutated(rng, text):
+    words = re.findall(r"\w+|\s+|.", text) or [""]
+    for _ in range(rng.randint(1, 2)):
+        at = rng.randrange(len(words))
+        alike = [word for word in (*words, *NAMES, *NUMBERS) if word[:1].isalnum() == words[at][:1].isalnum()]
+        words[at] = rng.choice([*alike, "", chr(rng.randrange(256))])
+    return "".join(words)
+
+
+def test_mutated_programs(count=300):
+    samples = sample_programs()
+    compiled = sum(survives(mutated(rng, rng.choice(samples))) for rng in map(random.Random, range(count)))
     assert compiled > count // 50
 
 
