@@ -1,5 +1,7 @@
 """Source to binary with no GPU: SPIR-V by shaderc or glslang, AMD code by hiprtc, cubins by NVRTC."""
 
+__lazy_modules__ = ["pathlib", "shutil", "tempfile"]  # a warm cache needs none of them
+
 import ctypes
 import importlib
 import os

@@ -169,7 +169,7 @@ def test_large_shared_memory_is_dynamic_on_cuda():
     tiles = [array("odd", U8, 3, "shared"), array("large", F32, 20000, "shared")]
     body = [*map(Alloc, tiles), Store(tiles[1][THREAD], x[i32(0)]), Barrier(), Store(x[i32(0)], tiles[1][i32(7)])]
     source = emit(plan_of(target_for("cuda", "sm_90"), [x], body, 1, THREADS))
-    assert "(tk_shared + 16)" in source.text
+    assert sorted(map(int, re.findall(r"\(tk_shared \+ (\d+)\)", source.text))) in ([0, 16], [0, 80000])
     assert toolchains.binary("cuda", source.text, source.options, "sm_90")
 
 

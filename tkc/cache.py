@@ -4,6 +4,8 @@ A file is written under another name and then renamed, so processes need no lock
 damaged one is only a miss. Where nothing can be written, everything is compiled anew.
 """
 
+__lazy_modules__ = ["tempfile"]
+
 import hashlib
 import itertools
 import os

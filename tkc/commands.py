@@ -1,5 +1,7 @@
 """What the commands do."""
 
+__lazy_modules__ = ["tkc", "tkc.ir"]  # from Python 3.15, a command loads only the parts that it uses
+
 import io
 import sys
 import warnings
@@ -182,7 +184,7 @@ def run(request: Request, outputs: Mapping[str, Path], checked: bool) -> None:
 
 def bench(request: Request, seconds: float) -> None:
     kernel = request.kernel().on(device := registry.device(request.device))
-    arguments, _ = request.call(kernel, BENCH_STEPS)
+    arguments, results = request.call(kernel, BENCH_STEPS)
     resident = {name: device.array(a) if isinstance(a, np.ndarray) else a for name, a in arguments.items()}
     call = partial(kernel, **resident)
     call()
@@ -191,7 +193,7 @@ def bench(request: Request, seconds: float) -> None:
     sizes = kernel.solve(**resident)
     label = kernel.choose(device.target, driver.Sizes(sizes), kernel.tuned(sizes))[0]
     click.echo(f"  time      {click.style(timing.duration(taken), bold=True)} with the schedule {label}")
-    if device.name.startswith("interp"):
+    if device.name.startswith("interp") or not any(result.nbytes for result in results.values()):
         return
     roof = timing.roofline(device)
     moved, done = counted.traffic / taken, counted.flops / taken

@@ -65,9 +65,8 @@ class Tuning:
     def __str__(self) -> str:
         before, after = self.trials[0].seconds, self.best.seconds
         failed = sum(trial.failure is not None for trial in self.trials)
-        tried = f"{len(self.trials)} candidates" + (
-            f", {failed} of them refused, failed or cut short" if failed else ""
-        )
+        tried = f"{len(self.trials)} candidate{'s' * (len(self.trials) > 1)}"
+        tried += f", {failed} of them refused, failed or cut short" if failed else ""
         return f"{timing.duration(before)} -> {timing.duration(after)} ({before / after:.2f}x) after {tried}"
 
 
