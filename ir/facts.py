@@ -62,16 +62,12 @@ class Facts:
         return Facts(self.ranges, (*self.known, *known), (*self.path, condition), self.intervals)
 
     def _with_factors(self, fact: Linear) -> tuple[Linear, ...]:
-        """A fact and, if it makes a product of sizes positive, that each of them is."""
-        top = fact.where(lambda _, coefficient: coefficient > 0)
-        parts = [part for atom in top.terms for part in factors(atom)]
-        if (
-            len(top.terms) == 1 < len(parts)
-            and self.lowest(top - fact) > 0
-            and all(self.interval(p)[0] >= 0 for p in parts)
-        ):
-            return fact, *(linear(part) - 1 for part in parts)
-        return (fact,)
+        """A fact and, if it makes a multiple of a size positive, that the size is."""
+        top = [factors(atom) for atom, coefficient in fact.terms.items() if coefficient > 0]
+        if all(len(parts) == 1 for parts in top) or self.lowest(fact.where(lambda _, c: c > 0) - fact) <= 0:
+            return (fact,)
+        common = (part for part in top[0] if all(part in others for others in top) and self.interval(part)[0] >= 0)
+        return fact, *(linear(part) - 1 for part in common)
 
     def along(self, path: Iterable[For | While | Expr]) -> Facts:
         facts = self

@@ -5,16 +5,17 @@ A function becomes a generator that yields at each barrier and shuffle. Memory t
 
 import itertools
 import math
+from collections import deque
 from functools import cache, partial
 
 import numpy as np
 
 from tkc.ir.errors import BoundsError
 from tkc.ir.evaluate import converter, evaluate, meaning
-from tkc.ir.nodes import Alloc, Break, Buffer, Const, For, If, Load, Store, Var, While
-from tkc.ir.plan import Atomic, Barrier, Fill, Launch, Let, Read
+from tkc.ir.nodes import Alloc, Break, Buffer, Const, For, If, Load, Op, Store, Var, While
+from tkc.ir.plan import Atomic, Barrier, Fill, Launch, Let, Read, Sync
 from tkc.ir.types import BOOL
-from tkc.ir.walk import expressions
+from tkc.ir.walk import expressions, statements
 
 SEVERAL = -1
 INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -58,6 +59,41 @@ class Memory:
         self.touch(index, 1, f"atomic {op}")
         self.cells[index] = meaning(op, self.buffer.dtype, self.buffer.dtype)(self.cells[index], value)
 
+    def watch(self, index):
+        """Blocks run in order, so a word that is not there yet would never come."""
+        self.touch(index, 1, "atomic add")
+        assert self.cells[index], f"a block waits for {self.buffer.name}[{index}], which no earlier one wrote"
+        return self.cells[index]
+
+    def load_where(self, index, mask):
+        return [self.load(index + lane, 1) if on else nonsense(self.buffer.dtype) for lane, on in enumerate(mask)]
+
+    def store_where(self, index, value, mask):
+        for lane in itertools.compress(range(len(mask)), mask):
+            self.store(index + lane, 1, value[lane])
+
+
+class Copies:
+    """One thread's background copies. Each spoils its destination at once, and arrives as late as it may."""
+
+    def __init__(self):
+        self.open, self.closed = [], deque()
+
+    def start(self, memory, index, lanes, value):
+        memory.store(
+            index, lanes, nonsense(memory.buffer.dtype) if lanes == 1 else [nonsense(memory.buffer.dtype)] * lanes
+        )
+        self.open.append(partial(memory.store, index, lanes, value))
+
+    def commit_copies(self, _):
+        self.closed.append(self.open)
+        self.open = []
+
+    def await_copies(self, pending):
+        while len(self.closed) > pending:
+            for arrive in self.closed.popleft():
+                arrive()
+
 
 def within(index, lanes, size):
     assert 0 <= index <= size - lanes, f"index {index} is outside a local array of {size} elements"
@@ -83,12 +119,15 @@ class Translation:
 
     def __init__(self, function, target):
         self.target, self.names, self.lines = target, {}, []
-        self.globals = {"within": within}
+        self.globals = {"within": within, "Copies": Copies}
         self.shared = [s.buffer for s in function.body if isinstance(s, Alloc) and s.buffer.scope == "shared"]
         self.common = [*function.buffers, *self.shared]
         parameters = ["grid", "thread", *map(self.name, [*self.common, *function.scalars])]
         self.body(function.body, 1)
-        exec("\n".join([f"def run({', '.join(parameters)}):", " yield from ()", *self.lines]), self.globals)
+        exec(
+            "\n".join([f"def run({', '.join(parameters)}):", " copies = Copies(); yield from ()", *self.lines]),
+            self.globals,
+        )
         self.run = self.globals["run"]
 
     def name(self, symbol):
@@ -120,6 +159,10 @@ class Translation:
             case Load():
                 assert self.target.kind == "cpu" or lanes * expr.dtype.bytes <= 16
                 return self.call(expr, "load", lanes) if expr.buffer in self.common else self.element(expr)
+            case Op("watch", (load,)):
+                return self.call(load, "watch")
+            case Op("masked", (load, mask)):
+                return self.call(load, "load_where", self.expr(mask))
         args = [self.expr(arg) for arg in expr.args]
         match expr.op:
             case "thread_id":
@@ -157,6 +200,13 @@ class Translation:
                     line(f"{self.name(buffer)} = {self.constant(cells)}{'[:]' * len(buffer.shape)}")
                 case Let(var, value):
                     line(f"{self.name(var)} = {self.expr(value)}")
+                case Store(target, Op("masked", (value, mask))) if target.buffer in self.common:
+                    line(self.call(target, "store_where", self.expr(value), self.expr(mask)))
+                case Store(target, Op(op, (source,))) if op.startswith("@copy"):
+                    place = f"{self.name(target.buffer)}, {self.expr(*target.indices)}, {target.dtype.lanes}"
+                    line(f"copies.start({place}, {self.expr(source)})")
+                case Sync(name, pending):
+                    line(f"copies.{name}({pending})")
                 case Store(target, value):
                     assert target.dtype == value.dtype
                     if target.buffer in self.common:
@@ -248,6 +298,12 @@ class Machine:
                 if place is None:
                     return
                 self.phases = [self.phases[0] + fences_global, self.phases[1] + 1]
+
+
+def uses_matrix_units(plan):
+    """Their instructions are modelled in `hip_shim`, and not here."""
+    values = (s.value for function in plan.functions for s in statements(function.body) if isinstance(s, Store))
+    return any(isinstance(value, Op) and value.op[0] == "@" and "copy" not in value.op for value in values)
 
 
 def simulate(plan, numbers, arrays):

@@ -56,13 +56,14 @@ def speculate(body: Body, facts: Facts) -> Body:
         around = [step for step in here.path if isinstance(step, For)]
         tiles = {loop.var for loop in around if loop.kind in ("unroll", "vthread", "vectorize")}
         lanes = {loop.var for loop in around if loop.kind == "vectorize"}
-        guards, work = conjuncts(stmt.condition), stmt.body
-        for guard in conjuncts(stmt.condition):
-            if is_static(guard) and not guard.free.isdisjoint(tiles) and all(unread(c, guard, around) for c in cells):
+        guards = static = [part for part in conjuncts(stmt.condition) if is_static(part)]
+        work = guarded((part for part in conjuncts(stmt.condition) if not is_static(part)), stmt.body)
+        for guard in static:
+            if not guard.free.isdisjoint(tiles) and all(unread(c, guard, around) for c in cells):
                 rest = [other for other in guards if other != guard]
                 if (safe := _clamped(work, here.along(rest), lanes, changing)) is not None:
                     guards, work = rest, safe
-        return guarded(guards, work)
+        return (stmt,) if guards is static else guarded(guards, work)
 
     return visit(body, facts)
 
