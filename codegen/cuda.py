@@ -77,9 +77,8 @@ class Cuda(PointerPrinter):
             self.unused = self.unused[nbytes:] if tile else self.unused[:-nbytes]
             self.line(f"{element}* const {name} = ({element}*)(tk_shared + {start});")
         else:
-            self.line(
-                f"__shared__ {element} {name}[{size}] __attribute__((aligned({1024 if tile and self.swizzles else 16})));"
-            )
+            alignment = 1024 if tile and self.swizzles else 16
+            self.line(f"__shared__ {element} {name}[{size}] __attribute__((aligned({alignment})));")
 
     def atomic(self, stmt: Atomic) -> str | None:
         op, dtype = stmt.op, stmt.target.dtype

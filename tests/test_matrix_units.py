@@ -228,7 +228,8 @@ def test_a_guard_that_zeros_cannot_replace_is_refused_for_floats_only():
 def test_a_schedule_that_does_not_suit_the_unit_is_refused(old, new, message):
     schedule = FOUNDING.format(kernel="nn").replace(old, new)
     if message is None:
-        return check("gfx1100", "nn", 40, 40, 40, schedule)
+        check("gfx1100", "nn", 40, 40, 40, schedule)
+        return
     with pytest.raises(tkc.CompileError, match=message):
         compiled(schedule, "nn", target_for("hip"), {})
 

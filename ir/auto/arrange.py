@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from ..analysis.accesses import accesses_to, placed
+from ..analysis.accesses import accesses_to, among, map_loops, placed
 from ..analysis.classes import mark_independent
 from ..directives.apply import Scheduling
 from ..directives.bind import is_block, is_thread
@@ -12,7 +12,7 @@ from ..directives.refusal import Refusal
 from ..errors import CompileError
 from ..nodes import Alloc, Body, Buffer, For, Stmt, Var
 from ..schedule import Directive
-from ..walk import declared, expressions, is_static, loops, statements, transform, uses
+from ..walk import declared, expressions, is_static, loops, statements, uses
 from .nest import Estimates, Nest, chain
 from .script import Script
 
@@ -136,10 +136,7 @@ class Arrangement:
             producer = producer_of(buffer.name, self.state.body)
             body: Body = inline(nest.body, nest.facts.along(nest.band), producer)
             fresh = {loop.var for loop in loops(body)} - nest.inner.keys()
-            body = transform(
-                body,
-                lambda s, fresh=fresh: (replace(s, kind="unroll") if isinstance(s, For) and s.var in fresh else s,),
-            )  # type: ignore[misc]
+            body = map_loops(body, nest.facts, among(fresh), lambda loop, _: (replace(loop, kind="unroll"),))
             self.sizes.note(body)
             nest = Nest(nest.band, body, nest.facts, nest.sizes, [*nest.fused, buffer])
         return nest

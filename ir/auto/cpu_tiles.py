@@ -71,11 +71,11 @@ class CpuTiles:
         border = border_share(nest, cells)
         cut = border if any(vectors[var] > 1 for var in nest.bordered) else border / 4
         work = arithmetic(nest, vectors) * (1 + 2 * cut)
-        loading, streamed, operands = 0.0, 0.0, []
+        loading, streamed, operands = 0.0, 0.0, list[float]()
         for ref in nest.references:
             packed, stride = self.placement(ref, cells, inner), ref.strides[lane]
             elements, run = ref.footprint({**cells, **inner.unrolled})
-            count = ref.footprint({**vectors, **inner.unrolled})[0]
+            count: float = ref.footprint({**vectors, **inner.unrolled})[0]
             count += (
                 ref.count * prod(n for v, n in {**vectors, **inner.unrolled}.items() if ref.strides.get(v)) - count
             ) * cut

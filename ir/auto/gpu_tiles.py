@@ -140,7 +140,7 @@ class GpuTiles:
             script.add("pipeline", steps, 2)
 
     def _held(self, tiling: Tiling, streaming: bool) -> list[Buffer]:
-        """The inputs that a tile loads into registers ahead of its arithmetic: once, or in each turn of the long loop."""
+        """The inputs that a tile loads ahead of its arithmetic: once, or in each turn of the long loop."""
         inner, held = tiling.inner, dict[Buffer, bool]()
         for ref in self.nest.references:
             fixed = all(var in inner.unrolled or not ref.strides[var] for var in ref.loops)

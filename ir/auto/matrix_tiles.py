@@ -48,7 +48,7 @@ class MatrixTiles:
         depth, band = nest.hot, [loop.var for loop in nest.band]
         if not depth or not nest.regular or nest.fused or chain(depth[0]) != depth or depth[0] not in nest.body:
             return None
-        inner = [(stmt, path) for stmt, path in placed(depth[:1]) if not hasattr(stmt, "body")]
+        inner = [(stmt, path) for stmt, path in placed((depth[0],)) if not hasattr(stmt, "body")]
         if len(inner) != 1 or not (parts := product_in(inner[0][0])):
             return None
         cell, a, b = parts

@@ -301,7 +301,7 @@ class Nest:
             )
             return self.lane_cost(loop.var) if self.trips(loop) > 1 else float("inf"), spread
 
-        return sorted(self.band[::-1], key=rank)
+        return sorted(self.band, key=rank, reverse=True)[::-1]  # a tie goes to the inner loop
 
 
 def chain(stmt: Stmt) -> list[For]:

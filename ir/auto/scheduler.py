@@ -98,7 +98,9 @@ def _options(nest: Nest, target: Target) -> Iterator[Option]:
         return
     traffic = nest.bytes
     reused = (
-        nest.points * nest.sizes.work(nest.hot[:1]) * 4 >= 6 * traffic and nest.points >= 64 and len(rows.sweeps) == 1
+        nest.points * nest.sizes.work(tuple(nest.hot[:1])) * 4 >= 6 * traffic
+        and nest.points >= 64
+        and len(rows.sweeps) == 1
     )
     few = nest.points < (target.units * 2 if target.kind == "cpu" else 64) and rows.longest > nest.points
     across = nest.lane_cost(nest.axes[0].var) + traffic * (not nest.regular)

@@ -50,8 +50,10 @@ class Script:
 
     def mark(self, loop: Var | None, kind: str) -> None:
         """Gives a loop a kind, if there is one."""
-        if loop is not None:
-            self.add(kind if (own := kind in ("unroll", "vectorize")) else "bind", loop, *([] if own else [kind]))
+        if loop is not None and kind in ("unroll", "vectorize"):
+            self.add(kind, loop)
+        elif loop is not None:
+            self.add("bind", loop, kind)
 
     def fuse(self, chain: list[Var]) -> Var:
         if len(chain) == 1:

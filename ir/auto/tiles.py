@@ -79,7 +79,7 @@ def border_share(nest: Nest, tile: Mapping[Var, int]) -> float:
 
 def accumulated(nest: Nest) -> list[Buffer]:
     """The tensors that inner loops write again and again, at places that only the band and short loops choose."""
-    found = {}
+    found: dict[Buffer, tuple[bool, bool]] = {}
     for ref in (ref for ref in nest.references if ref.written):
         moving = prod(nest.trips(var) for var in ref.loops if ref.strides[var])
         fixed = all(nest.exact(nest.inner[var]) for var in ref.loops if ref.strides[var])
@@ -100,5 +100,5 @@ def partial_sums(nest: Nest, loop: For) -> list[Buffer]:
         or any(not e.free.isdisjoint(x.var for x in nest.band) for e in (loop.start, loop.stop))
     ):
         return []
-    plain = all(isinstance((reductions_of(loop.body, b) or ([(None,)],))[0][0][0], Update) for b in found.reductions)
+    plain = all((made := reductions_of(loop.body, b)) and isinstance(made[0][0][0], Update) for b in found.reductions)
     return sorted(found.reductions, key=lambda buffer: buffer.name) if plain else []

@@ -68,7 +68,7 @@ def regroup_sums(body: Body, tile: tuple[Var, ...] = (), everywhere: frozenset[o
         if isinstance(stmt, For) and stmt.kind in ("vthread", "vectorize"):
             inner, varying = (*tile, stmt.var), everywhere | declared(stmt.body)
         stmt = map_own(stmt, expression) if tile else stmt
-        result.append(map_bodies(stmt, lambda part, inner=inner, varying=varying: regroup_sums(part, inner, varying)))  # type: ignore[misc]
+        result.append(map_bodies(stmt, partial(regroup_sums, tile=inner, everywhere=varying)))
     return tuple(result)
 
 
