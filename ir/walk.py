@@ -161,6 +161,10 @@ def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
     return tuple(map_bodies(map_own(stmt, change), lambda inner: map_expressions(inner, change)) for stmt in body)
 
 
+def replace_expressions(body: Body, new: Mapping[Expr, Expr]) -> Body:
+    return map_expressions(body, lambda expr: rewrite(expr, lambda node: new.get(node, node))) if new else body
+
+
 def transform(body: Body, change: Callable[[Stmt], Body]) -> Body:
     """Replaces every statement, innermost first, by any number of statements."""
     return tuple(new for stmt in body for new in change(map_bodies(stmt, lambda inner: transform(inner, change))))

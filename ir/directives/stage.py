@@ -13,7 +13,7 @@ from ..linear import linear
 from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Scope, Store, Var
 from ..simplify import holds, simplify, simplify_body
 from ..target import Target
-from ..walk import breaks, declared, is_static, loops, map_expressions, redirect, rewrite, substitute, uses
+from ..walk import breaks, declared, is_static, loops, redirect, replace_expressions, substitute, uses
 from .bind import is_block, is_concurrent, is_thread, recheck, thread_axes
 from .copies import Copier
 from .refusal import Refusal
@@ -148,7 +148,7 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
     region = redirect(region, {buffer}, lambda load: cast(moved.get(load, load), load.dtype))
     if staged.dtype != buffer.dtype:  # the copy has done the widening
         undone = {cast(cast(new, buffer.dtype), new.dtype): new for new in moved.values()}
-        region = map_expressions(region, lambda expr: rewrite(expr, lambda node: undone.get(node, node)))
+        region = replace_expressions(region, undone)
     return (Alloc(staged), *before, *region, *after), covered is not None or how.recipe is not None
 
 

@@ -12,9 +12,8 @@ from ..walk import (
     declared,
     is_static,
     map_bodies,
-    map_expressions,
     map_own,
-    rewrite,
+    replace_expressions,
     transform,
     with_operands,
 )
@@ -86,8 +85,8 @@ def hoist_invariants(body: Body) -> Body:
         if isinstance(stmt, For) and stmt.kind == "serial" and (found := _invariants(stmt)):
             for value, (cell, around) in found.items():
                 result += (Alloc(cell.buffer), *nest(around, (Store(cell, value),)))
-            cells = {value: cell for value, (cell, _) in found.items()}
-            (stmt,) = map_expressions((stmt,), partial(rewrite, change=lambda e, cells=cells: cells.get(e, e)))
+            cells: dict[Expr, Expr] = {value: cell for value, (cell, _) in found.items()}
+            (stmt,) = replace_expressions((stmt,), cells)
         result.append(map_bodies(stmt, hoist_invariants))
     return tuple(result)
 

@@ -12,7 +12,7 @@ from ..facts import Facts
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var
 from ..simplify import holds
 from ..types import I64
-from ..walk import declared, expressions, is_static, map_expressions, rewrite, statements, substitute, writes
+from ..walk import declared, expressions, is_static, replace_expressions, statements, substitute, writes
 
 
 def speculate(body: Body, facts: Facts) -> Body:
@@ -84,4 +84,4 @@ def _clamped(body: Body, facts: Facts, lanes: set[Var], changing: set[Buffer]) -
                 low = index if holds(index >= 0, here) else Op("max", (index, ZERO), I64)
                 indices[n] = Op("min", (low, extent - 1), I64)
                 clamps[load] = replace(load, indices=tuple(indices))
-    return map_expressions(body, lambda expr: rewrite(expr, lambda node: clamps.get(node, node))) if clamps else body
+    return replace_expressions(body, clamps)

@@ -11,7 +11,7 @@ from ..plan import Barrier
 from ..simplify import divide, renew_buffers, simplify, simplify_body
 from ..target import Target
 from ..types import I64
-from ..walk import expressions, is_static, map_expressions, rewrite, statements, subexpressions, substitute
+from ..walk import expressions, is_static, replace_expressions, statements, subexpressions, substitute
 
 TILES = ("unroll", "vthread", "vectorize")
 
@@ -22,7 +22,7 @@ def version(body: Body, facts: Facts, target: Target) -> Body:
         for stmt in stmts:
             if isinstance(stmt, For) and stmt.kind in kinds and not communicates(stmt) and (sure := _sure(stmt, here)):
                 full = simplify(all_of(sure.values()), here)
-                fast = simplify_body(_replaced((stmt,), dict.fromkeys(sure, TRUE)), here)
+                fast = simplify_body(replace_expressions((stmt,), dict.fromkeys(sure, TRUE)), here)
                 slow = visit(
                     renew_buffers((stmt,)),
                     here,
@@ -58,10 +58,6 @@ def _tests(stmt: Stmt) -> list[Expr]:
         for part in conjuncts(test)
         if is_static(part)
     ]
-
-
-def _replaced(body: Body, tests: dict[Expr, Expr]) -> Body:
-    return map_expressions(body, lambda expr: rewrite(expr, lambda node: tests.get(node, node))) if tests else body
 
 
 def _sure(loop: For, facts: Facts) -> dict[Expr, Expr]:
@@ -130,7 +126,7 @@ def _same_for_all_lanes(loop: For, facts: Facts) -> For:
             and lane not in divide(margins[0], extent_of(loop) or 1, inside)[0].expr.free
         ):
             same[test] = simplify(substitute(test, {lane: ZERO}), facts)
-    match _replaced(loop.body, same):
+    match replace_expressions(loop.body, same):
         case (Store(target, Op("select", (condition, yes, no))),) if (
             is_static(condition) and lane not in condition.free
         ):
