@@ -19,6 +19,7 @@ from .memory import Array, Layout, Shape, host_type
 
 BATCH = 4096  # commands
 KEPT_BATCHES = 8  # a longer run is resolved again at each call
+MOST_BLOCKS = 2**31 - 1  # along an axis: device code numbers them in an `i32`
 Values = dict[Var, Number]
 
 
@@ -184,6 +185,8 @@ class Runner:
         x, y = (int(evaluate(extent, values)) for extent in step.grid)
         if x <= 0 or y <= 0:
             return None
+        if max(x, y) > MOST_BLOCKS:
+            raise DeviceError(f"{self.plan.name} launches {x * y:,} blocks, and an axis holds at most {MOST_BLOCKS:,}")
         scalars = tuple(
             self._slot(argument, var) or converter(var.dtype)(evaluate(argument, values))
             for argument, var in zip(step.arguments, step.function.scalars, strict=True)

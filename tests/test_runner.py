@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tkc import cache
+from tkc.ir.errors import DeviceError
 from tkc.ir.nodes import ONE, ZERO, Break, Buffer, For, If, Param, Var, While
 from tkc.ir.plan import Fill, Function, Launch, Plan, Read
 from tkc.ir.types import I32, I64
@@ -56,6 +57,14 @@ def test_a_scalar_that_the_host_computes_with_steers(device):
     loaded = load(device, add(STEP + 1), add(N, blocks=STEP - 3))
     assert loaded.steering == {"step"}
     assert [total(device, loaded.prepare({"N": 100, "step": step}), step) for step in (2, 3, 4)] == [3, 4, 105]
+
+
+@pytest.mark.parametrize("blocks", [2**31, 2**32 + 5])
+def test_more_blocks_than_a_32_bit_number_counts_are_refused(device, blocks):
+    loaded = load(device, add(N, blocks=N))
+    loaded.prepare({"N": 2**31 - 1, "step": 0})
+    with pytest.raises(DeviceError, match=f"add launches {blocks:,} blocks"):
+        loaded.prepare({"N": blocks, "step": 0})
 
 
 def test_a_loop_that_ends_on_what_the_device_computed(device):
