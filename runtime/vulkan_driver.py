@@ -163,6 +163,8 @@ class Adapter:
                 offered = new(f"PhysicalDevice{structure}")
                 lib.vkGetPhysicalDeviceFeatures2(self.handle, new("PhysicalDeviceFeatures2", pNext=offered))
                 present = [name for name in members.split() if getattr(offered, name)]
+                if "vulkanMemoryModel" in present and "vulkanMemoryModelDeviceScope" not in present:
+                    continue  # alone, it forbids the scope that GLSL's atomics have
                 chain = new(f"PhysicalDevice{structure}", pNext=chain, **dict.fromkeys(present, True))
                 features += present
                 extensions.add(extension)

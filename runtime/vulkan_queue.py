@@ -60,6 +60,7 @@ class Queue:
         self.handle = queue[0]
         self.begin_info = new("CommandBufferBeginInfo", flags=lib.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
         self.idle: list[Submission] = []
+        self.ended: deque[Submission] = deque()  # one that the driver had no memory for is intact, and is tried again
         self.flying: deque[Submission] = deque()
         self.open: Submission | None = None
         self.recorded, self.limit, self.deadline = 0, 1, 0.0
@@ -67,7 +68,7 @@ class Queue:
     def commands(self) -> CData:
         """The command buffer that is being recorded."""
         if self.open is None:
-            if len(self.flying) == SUBMISSIONS:
+            while len(self.flying) >= SUBMISSIONS:
                 self._retire()
             submission = self.idle.pop() if self.idle else self._submission()
             check(lib.vkBeginCommandBuffer(submission.commands, self.begin_info), "record commands")
@@ -89,13 +90,14 @@ class Queue:
         self.limit, self.deadline = 16 * LONGEST_BATCH, float("inf")
 
     def submit(self) -> None:
-        if (submission := self.open) is None:
-            return
-        self.open, self.recorded = None, 0
-        check(lib.vkEndCommandBuffer(submission.commands), "record commands")
-        check(lib.vkQueueSubmit(self.handle, 1, submission.info, submission.fence[0]), "submit commands")
-        self.flying.append(submission)
-        self.deadline = perf_counter() + LONGEST_DELAY
+        if (submission := self.open) is not None:
+            self.open, self.recorded = None, 0
+            check(lib.vkEndCommandBuffer(submission.commands), "record commands")
+            self.ended.append(submission)
+        while self.ended:
+            check(lib.vkQueueSubmit(self.handle, 1, self.ended[0].info, self.ended[0].fence[0]), "submit commands")
+            self.flying.append(self.ended.popleft())
+            self.deadline = perf_counter() + LONGEST_DELAY
 
     def wait(self) -> None:
         self.submit()

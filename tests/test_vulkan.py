@@ -29,6 +29,16 @@ def step(source, destination, amount):
     return Dispatch(0, (1, 1), (source, destination), (amount,))
 
 
+class Patched:
+    """Vulkan's library with some functions replaced."""
+
+    def __init__(self, lib, **functions):
+        vars(self).update(functions, lib=lib)
+
+    def __getattr__(self, name):
+        return getattr(self.lib, name)
+
+
 def test_each_command_sees_the_one_before_across_many_submissions(device):
     program = handmade.load(device, STEP, 2, "u32")
     a, b = device.array(np.arange(64, dtype=np.uint32)), device.empty(64, "u32")
@@ -121,6 +131,36 @@ def test_an_allocation_larger_than_its_heap_never_reaches_the_driver(device, mon
         monkeypatch.setattr(memory.memoryHeaps[index], "size", 1 << 20)
     with pytest.raises(DeviceError, match="out of device memory: no heap"):
         device.allocate(2 << 20)
+
+
+def test_a_submission_that_finds_no_memory_loses_no_earlier_work(device, monkeypatch):
+    from tkc.runtime.vulkan_driver import lib
+
+    array = device.array(np.zeros(64, np.uint32))
+    device.wait()
+    array.write(np.arange(64, dtype=np.uint32))
+    with monkeypatch.context() as patch:
+        failing = Patched(lib, vkQueueSubmit=lambda *_: lib.VK_ERROR_OUT_OF_DEVICE_MEMORY)
+        patch.setattr("tkc.runtime.vulkan_queue.lib", failing)
+        with pytest.raises(DeviceError, match="out of device memory"):
+            device.wait()
+    assert np.array_equal(device.array(array).numpy(), np.arange(64))
+
+
+def test_a_memory_model_without_device_scope_is_left_off(device, monkeypatch):
+    """With it, no shader could use an ordinary atomic."""
+    from tkc.runtime.vulkan_driver import NULL, ffi, lib
+
+    def without_scope(adapter, features):
+        lib.vkGetPhysicalDeviceFeatures2(adapter, features)
+        model = ffi.cast("VkPhysicalDeviceVulkanMemoryModelFeatures*", features.pNext)
+        if model.sType == lib.VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_MEMORY_MODEL_FEATURES:
+            model.vulkanMemoryModelDeviceScope = False
+
+    monkeypatch.setattr("tkc.runtime.vulkan_driver.lib", Patched(lib, vkGetPhysicalDeviceFeatures2=without_scope))
+    handle, features = device.adapter.open()
+    lib.vkDestroyDevice(handle, NULL)
+    assert "vulkanMemoryModel" not in features
 
 
 def test_the_validation_layer_would_notice_a_missing_barrier(device, monkeypatch, capfd):
