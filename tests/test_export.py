@@ -38,7 +38,7 @@ def compiler(*arguments):
     assert done.returncode == 0, done.stderr
 
 
-def check_program(folder, host, *libraries, **environment):
+def check_program(folder, host, *libraries, more=(), **environment):
     sources = HERE / "main.c", folder / "kernels.c"
     options = "-std=c99", *STRICT, "-fsanitize=undefined", f"-I{folder}", f"-I{HERE}", f'-DHOST="on_{host}.h"'
     compiler("gcc", *options, *sources, *libraries, "-lm", "-o", folder / "main")
@@ -54,6 +54,7 @@ def check_program(folder, host, *libraries, **environment):
         "assert: 1 center: .*gain > 0.*",
         "overlap: 1 C: the buffer overlaps another, and one of them is written",
         "null: 1 B: the buffer is null",
+        *more,
     ]
     assert re.fullmatch("\n".join(expected) + "\n", done.stdout), done.stdout
 
@@ -63,7 +64,14 @@ def test_opencl(tmp_path, arch):
     write(tmp_path, export(plans(target_for("opencl", arch)), "kernels", None))
     bundled = Path(find_spec("pyopencl").origin).parent.glob(".libs/libpocl*.so")
     environment = dict(zip(["OCL_ICD_VENDORS"], map(str, bundled)))
-    check_program(tmp_path, "opencl", "-lOpenCL", POCL_CACHE_DIR=str(tmp_path), **environment)
+    more = [
+        "write-only: 1 C: the buffer is written, so it must be CL_MEM_READ_WRITE",
+        "read-only: 1 C: the buffer is written, so it must be CL_MEM_READ_WRITE",
+        "unreadable: 1 A: the buffer is CL_MEM_WRITE_ONLY",
+        "unaligned: 1 A: the host memory does not start on a multiple of 16 bytes",
+        "readable: 0 ",
+    ]
+    check_program(tmp_path, "opencl", "-lOpenCL", more=more, POCL_CACHE_DIR=str(tmp_path), **environment)
 
 
 @pytest.mark.devices("vulkan")
@@ -72,6 +80,17 @@ def test_vulkan_with_no_optional_feature(tmp_path, device):
     assert not any(kernel["features"] for kernel in json.loads(files["kernels.json"])["kernels"])
     write(tmp_path, files)
     check_program(tmp_path, "vulkan", "-lvulkan")
+
+
+@pytest.mark.devices("vulkan")
+def test_a_vulkan_module_can_be_destroyed_whichever_step_failed(tmp_path, device):
+    kernels = tkc.parse("kernel nothing():\n    pass\n").kernels
+    target, source = target_for("glsl", "vulkan1.1"), HERE / "failing_vulkan.c"
+    write(tmp_path, export(plans(target, kernels), "kernels", partial(toolchains.binary, "glsl")))
+    compiler("gcc", f"-I{tmp_path}", source, "-lvulkan", "-lm", "-o", tmp_path / "main")
+    names = re.findall(r"#define (vk\w+)", source.read_text())
+    done = subprocess.run([tmp_path / "main", *names], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout.splitlines()) == (0, [f"{name} failed with error -1" for name in names])
 
 
 def test_hip_on_the_shim(tmp_path):

@@ -89,6 +89,16 @@ int main(void) {
         report("assert", kernels_center(module, X, Y, -1, false, 4, 4));
         report("overlap", kernels_matmul(module, X, Y, Y, 4, 4, 4));
         report("null", kernels_matmul(module, X, (Buffer)0, Y, 4, 4, 4));
+#ifdef CL_MEM_WRITE_ONLY
+        Buffer in = clCreateBuffer(context, CL_MEM_READ_ONLY | CL_MEM_COPY_HOST_PTR, 64, a, NULL);
+        Buffer out = clCreateBuffer(context, CL_MEM_WRITE_ONLY, 64, NULL, NULL);
+        Buffer odd = clCreateBuffer(context, CL_MEM_USE_HOST_PTR, 64, (uintptr_t)a % 16 ? a : a + 1, NULL);
+        report("write-only", kernels_matmul(module, X, X, out, 4, 4, 4));
+        report("read-only", kernels_matmul(module, X, X, in, 4, 4, 4));
+        report("unreadable", kernels_matmul(module, out, X, Y, 4, 4, 4));
+        report("unaligned", kernels_matmul(module, odd, X, Y, 4, 4, 4));
+        report("readable", kernels_matmul(module, in, in, Y, 4, 4, 4));
+#endif
     }
     kernels_destroy(module);
     stop();
