@@ -8,6 +8,7 @@ from itertools import islice
 from .analysis import classes
 from .analysis.accesses import map_loops, placed
 from .analysis.bounds import prove_bounds
+from .analysis.ranges import steady_ranges
 from .analysis.variables import forward_variables, privatise_variables
 from .auto.scheduler import plain, proposals
 from .auto.serial import serial_warnings
@@ -54,7 +55,7 @@ def prove(kernel: Kernel) -> Kernel:
     check_source(kernel.body, kernel.span)
     kernel = prove_bounds(replace(kernel, body=forward_variables(kernel.body)))
     facts = Facts.of(kernel)
-    body = classes.mark_independent(privatise_variables(kernel.body, facts), facts)
+    body = classes.mark_independent(steady_ranges(privatise_variables(kernel.body, facts), facts), facts)
     if any(loop.kind != "serial" for loop in loops(body)):
         schedule(replace(kernel, body=body), ())
 
@@ -85,7 +86,9 @@ def build(kernel: Kernel, target: Target, sizes: Sizes, directives: Directives |
     for chosen in islice(proposals(kernel, target, sizes), ATTEMPTS):
         with suppress(CompileError):
             return attempt(chosen)
-    return attempt(plain(kernel, sizes, target))
+    with suppress(CompileError):
+        return attempt(plain(kernel, sizes, target))
+    return attempt(())
 
 
 def _apply_at(kernel: Kernel, special: Kernel, sizes: Sizes, directives: Directives, target: Target) -> Scheduling:

@@ -8,7 +8,7 @@ from math import inf, prod
 
 from .build import conjuncts, constant, product
 from .linear import Linear, factors, linear
-from .nodes import Const, Expr, For, Kernel, Op, Var, While
+from .nodes import Const, Expr, For, Kernel, Load, Op, Var, While
 from .types import I64
 from .walk import is_static
 
@@ -106,6 +106,8 @@ class Facts:
                 return value, value
             case Var() if expr in self.ranges:
                 return self.ranges[expr].interval
+            case Load(table) if table.values:
+                return min(0, *table.values), max(0, *table.values)  # a bad index reads 0
             case Op(op, args) if op == "select" or not any(arg.dtype.is_float for arg in args):
                 spans = [self.interval(arg) for arg in (args[1:] if op == "select" else args)]
                 return _combine(op, spans) or expr.dtype.limits
@@ -242,6 +244,8 @@ def _extreme(expr: Expr, loop: For, upper: bool, facts: Facts) -> Expr | None:
                 bound = loop.stop - 1 if up else loop.start
             case Op("mod", (_, Const(int(d)))) if d > 0:
                 bound = Const(d - 1 if up else 0)
+            case Load(table) | Op("cast", (Load(table),)) if table.values:
+                bound = Const(int(facts.interval(atom)[up]))
             case Op("floordiv" | "mul" | "min" | "max" as op, args):
                 parts = [part for arg in args if (part := _extreme(arg, loop, up, facts)) is not None]
                 if len(parts) == 2 and _grows(op, args, parts, loop.var, facts):

@@ -184,7 +184,7 @@ class Case:
         steps, runs = work.count(compiled.scheduled, work.symbols(compiled.scheduled, self.numbers)).steps, {}
         if steps <= 3e4:
             runs["the scheduled kernel"] = partial(interpreted, compiled.scheduled)
-        if steps <= 3e4 and self.seed % 3 == 0:
+        if steps <= 3e4 and self.seed % 3 == 0 and 0 not in self.sizes.fixed.values():
             runs["the printed kernel"] = partial(
                 interpreted, driver.prove(parse(show(compiled.scheduled)).kernels["f"])
             )

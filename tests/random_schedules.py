@@ -89,6 +89,8 @@ class Author:
             case "rare" if self.chance(0.5):
                 work = [stmt for stmt in chain[at].body if not isinstance(stmt, Alloc)]
                 self.add("pipeline", names[at], tuple(sorted(self.pick([0, 1, 2]) for _ in work)))
+            case "rare" if self.chance(0.4):
+                self.add("pad", loop, factor)
             case "rare":
                 self.add("distribute", loop)
 

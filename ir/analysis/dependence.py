@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..build import product
 from ..evaluate import evaluate
-from ..facts import Facts, extreme
+from ..facts import Facts, extent_of, extreme
 from ..limits import MOST_PAIRS
 from ..linear import Linear, factors, linear
 from ..nodes import Buffer, Const, Expr, For, Op, Var
@@ -89,7 +89,7 @@ def conflicts(
 ) -> Iterator[Conflict]:
     """At most one for each buffer. With `backward`, only where that inner loop's variable falls."""
     written = writes(loop.body)
-    carried = {buffer for buffer in written - declared(loop.body) if only(buffer)}
+    carried = {buffer for buffer in written - declared(loop.body) if only(buffer) and extent_of(loop) != 1}
     groups: dict[Buffer, dict[object, Access]] = defaultdict(dict)
     for access in accesses(loop.body, carried.__contains__):
         groups[access.buffer].setdefault((access.load, access.write, access.position, *map(id, access.path)), access)
@@ -133,6 +133,7 @@ def _equal(a: Access, b: Access, loop: For, facts: Facts, written: Collection[Bu
     changing: set[Var | Buffer] = {loop.var, *(inner.var for inner in a.loops + b.loops), *written}
     pending = [(linear(x), linear(y)) for x, y in zip(a.load.indices, b.load.indices, strict=True)]
     equal: set[Expr] = set()
+    joined: set[Expr] = set()  # the remainders whose quotients are equal too
 
     def exceeds(step: Linear, x: Linear, y: Linear) -> bool:
         if not all(is_static(atom) for form in (x, y) for atom in form.depending_on(changing).terms):
@@ -163,9 +164,10 @@ def _equal(a: Access, b: Access, loop: For, facts: Facts, written: Collection[Bu
             if digit in equal or any(exceeds(step * sign, x - part, y - part) for sign in (1, -1)):
                 equal.add(digit)
                 pending.append((x - part, y - part))
-                match digit:
-                    case Op("floordiv" | "mod", (whole, by)) if {whole // by, whole % by} <= equal | _nested(equal):
-                        if by.free.isdisjoint(changing) and facts.along(a.path).nonnegative(linear(by) - 1):
+                for whole, by in [term.operands for term in equal - joined if getattr(term, "op", "") == "mod"]:
+                    if whole // by in equal | _nested(equal) and by.free.isdisjoint(changing):
+                        if facts.along(a.path).nonnegative(linear(by) - 1):
+                            joined.add(whole % by)
                             pending.append((linear(whole), linear(whole)))
                 break
     return equal

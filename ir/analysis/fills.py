@@ -6,7 +6,7 @@ from ..build import loop_over, zero
 from ..facts import Facts
 from ..linear import linear
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Kernel, Store, Var
-from ..walk import breaks, reads, uses
+from ..walk import breaks, is_static, reads, uses
 from .accesses import accesses_to, map_inside
 from .polyhedra import System, too_hard
 
@@ -41,7 +41,8 @@ def _place(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts, spre
                 return body
         case (For() as loop,) if loop.start == ZERO and not breaks(loop.body):
             found = accesses_to(buffer, (loop,))
-            for axis, extent in enumerate(buffer.shape):
+            gathered = any(not is_static(index) for a in found for index in a.load.indices[:-1])  # rows stay whole
+            for axis, extent in enumerate(buffer.shape[: -1 if gathered else None]):
                 if linear(extent) == linear(loop.stop) and all(a.load.indices[axis] is loop.var for a in found):
                     later = kept or buffer in uses(body[first + 1 :])
                     inner = _place(loop.body, buffer, fixed | {axis: loop.var}, facts.inside(loop), False, later)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..facts import Facts, size_of
 from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store
 from ..walk import is_static, map_bodies, map_own, replace_loads, statements, subexpressions, uses
-from .accesses import map_inside
+from .accesses import accesses_to, map_inside
 from .fills import is_scratch_of
 
 LARGEST_FORWARDED = 40  # nodes
@@ -19,7 +19,7 @@ def forward_variables(body: Body) -> Body:
     stores = Counter(stmt.target.buffer for stmt in statements(body) if isinstance(stmt, Store))
 
     def visit(stmts: Body, values: dict[Buffer, Expr], top: bool) -> Body:
-        values, here, result = dict(values), set(), []
+        values, here, result = dict(values), set(), list[Stmt]()
         for stmt in stmts:
             if isinstance(stmt, Alloc):
                 here.add(stmt.buffer)
@@ -27,10 +27,10 @@ def forward_variables(body: Body) -> Body:
             result.append(map_bodies(stmt, lambda inner: visit(inner, values, False)))
             if isinstance(stmt, Store) and (buffer := stmt.target.buffer) in here and not buffer.shape:
                 small = is_static(stmt.value) and stmt.value.size <= LARGEST_FORWARDED
-                if (stores[buffer] == 1 and small and (top or not buffer.dtype.is_float)) or (
-                    stores[buffer] == 1 and _hoisted_read(stmt, stmts, stores)
-                ):
+                small &= top or not buffer.dtype.is_float
+                if stores[buffer] == 1 and (small or _hoisted_read(stmt, stmts, stores)):
                     values[buffer] = stmt.value
+                    result = [s for s in result[:-1] if not (isinstance(s, Alloc) and s.buffer is buffer)]
         return tuple(result)
 
     return visit(body, {}, True)
@@ -40,9 +40,10 @@ def _hoisted_read(store: Store, body: Body, written: Collection[Buffer]) -> bool
     nodes = list(subexpressions(store.value))
     read = [node for node in nodes if isinstance(node, Load)]
     cheap = len(read) == 1 and all(node.op in ("add", "sub", "mul", "cast") for node in nodes if isinstance(node, Op))
-    if not (cheap and store.value.dtype.is_float and read[0].indices) or read[0].buffer in written:
+    if not (cheap and read[0].indices) or read[0].buffer in written:
         return False
-    return any(isinstance(stmt, For) and store.target.buffer in uses(stmt.body) for stmt in body)
+    found = accesses_to(store.target.buffer, body)  # one is made in every case, so a bad index is still met
+    return any(access.loops and len(access.loops) == len(access.path) for access in found)
 
 
 def privatise_variables(body: Body, facts: Facts) -> Body:

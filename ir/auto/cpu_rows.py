@@ -31,14 +31,15 @@ class CpuRows(Rows):
                 script.add("bind", parts["v"], "vthread")
         script.bind_blocks(blocks)
         for sweep in self.sweeps:
-            var = (
-                script.fuse([loop.var for loop in sweep.loops])
-                if len(sweep.loops) > 1 and (sweep.found.kind != "parallel" or spread)
-                else sweep.loops[-1].var
-            )
-            refs = [ref for ref in nest.references if sweep.loops[-1].var in ref.loops]
-            scalar = sweep.found.scatters or not all(ref.affine for ref in refs)
+            variables = [loop.var for loop in sweep.loops]
+            joined = sweep.dense and (sweep.found.kind != "parallel" or spread)
+            var, last = script.fuse(variables) if joined else variables[-1], variables[-1]
+            scalar = sweep.found.scatters or any(ref.scattered(last) for ref in nest.references)
             lanes = 1 if scalar or sweep.trips < 8 else cpu_lanes(nest, self.target, sweep.trips)
+            if spread and not joined:
+                script.mark(script.split(var, "o", i=lanes).get("i"), "vectorize")
+                script.mark(variables[0], "block.x")
+                continue
             share = 1 << max(sweep.trips * nest.points // (8 * units * lanes), 1).bit_length() - 1 if spread else 1
             parts = script.split(var, "b" if spread else "o", s=min(share, 1 << 20), i=lanes)
             if "i" in parts:

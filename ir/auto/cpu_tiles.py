@@ -6,10 +6,11 @@ from math import ceil, inf, prod
 
 from ..nodes import Var
 from ..target import Target
-from .nest import Nest, Reference
+from .nest import Nest
+from .references import Reference
 from .script import Script
 from .search import Point, ladder, ranked
-from .tiles import Inner, accumulated, arithmetic, border_share, unrollable
+from .tiles import Inner, accumulated, align_stores, arithmetic, border_share, unrollable
 
 SECOND_LEVEL = 600 << 10  # bytes of cache that a panel may fill
 LEAST_REUSE = 12  # tiles that read an element, for packing to pay
@@ -33,9 +34,9 @@ class CpuTiles:
 
     def options(self) -> Iterator[Callable[[Script], None]]:
         nest, count = self.nest, len(self.axes)
-        most = 16 if nest.regular else 1
-        ladders = [ladder(ceil(nest.trips(self.axes[0]) / self.lanes), min(most, 8), True, (3,))]
-        ladders += [ladder(nest.trips(loop), most, nest.exact(loop) is not None, (3, 6, 12)) for loop in self.loops[1:]]
+        most = {var: 1 if var in nest.irregular else 16 for var in self.axes}
+        ladders = [ladder(ceil(nest.trips(self.axes[0]) / self.lanes), min(most[self.axes[0]], 8), True, (3,))]
+        ladders += [ladder(nest.trips(x), most[x.var], nest.exact(x) is not None, (3, 6, 12)) for x in self.loops[1:]]
         ladders.append(list(range(len(self.inners) if nest.fused else 1, len(self.inners) + 1)))
         starts = [(*(*tile, *[1] * count)[:count], depth) for tile in ((1,), (4, 6)) for depth in {1, len(self.inners)}]
         for point in ranked(ladders, starts, self.cost):
@@ -126,6 +127,7 @@ class CpuTiles:
         left = max(1, min(TASK / work, prod(tiles.values()) / (8 * self.target.units)))
         left = 1e9 if prod(tiles.values()) * work < TASK * 4 else left
         pieces = {}
+        align_stores(nest, lane, script)
         for var in order[::-1]:
             each = tiles[var] if tiles[var] <= left * 1.5 else 1 << int(left).bit_length() - 1
             left = max(left / each, 1) if each == tiles[var] else 1

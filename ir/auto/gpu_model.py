@@ -6,7 +6,7 @@ from math import ceil, gcd, inf, prod
 
 from ..nodes import Var
 from ..target import Target
-from .nest import Reference
+from .references import Reference
 from .tiles import Inner, arithmetic, border_share
 
 WARP = 32
@@ -27,6 +27,7 @@ class Tiling:
     chunk: int  # iterations of the long loop between two barriers
     parts: int  # blocks that share one reduction
     staged: dict[Reference, Var | None]  # in shared memory, each with the axis that is made contiguous there
+    held: bool
 
     @property
     def lane(self) -> Var:
@@ -56,7 +57,13 @@ class Tiling:
         box, left = {}, WARP
         for var, count in self.threads.items():
             box[var], left = min(count, left), max(left // count, 1)
-        return box | {self.lane: box[self.lane] * self.vector}
+        return box
+
+    def elements(self, ref: Reference) -> int:
+        """How many a thread's tile touches. Along the lanes, only the cells of one vector are neighbours."""
+        if not ref.strides[self.lane]:
+            return ref.footprint(self.tile)[0]
+        return ref.footprint(self.tile | {self.lane: self.vector})[0] * self.cells[self.lane] // self.vector
 
 
 @dataclass
@@ -70,28 +77,34 @@ class Usage:
 
     def add(self, ref: Reference, tiling: Tiling) -> None:
         inner, size = tiling.inner, prod(tiling.threads.values())
-        elements, _ = ref.footprint(tiling.tile)
+        elements, near = tiling.elements(ref), ref.footprint(tiling.tile | {tiling.lane: tiling.vector})[1]
         copied, run = ref.footprint(tiling.block)
-        spread, row = ref.footprint(tiling.warp)
         repeats = inner.repeats(ref) / (tiling.parts if inner.streams(ref) else 1)
         rounds = repeats / tiling.block[inner.long.var] if inner.long and inner.streams(ref) else repeats
-        along_lanes = ref.strides[tiling.lane] == 1
+        step = abs(ref.strides[tiling.lane]) * tiling.vector  # from one thread to the next
+        rows = prod(count for var, count in tiling.warp.items() if var is not tiling.lane and ref.strides[var])
+        lanes = tiling.warp[tiling.lane] if step else 1
         if ref in tiling.staged:
             along = tiling.staged[ref]
-            wide = 4 if (along and tiling.cells.get(along, 4) % 4 == 0) or (along_lanes and tiling.vector == 4) else 1
+            wide = 4 if (along and tiling.cells.get(along, 4) % 4 == 0) or step == tiling.vector == 4 else 1
             each = ceil(copied / size / 4) * 4 if run % 4 == 0 else ceil(copied / size)
-            self.loading += repeats * elements / wide * max(wide / 2, spread * ref.bytes / 128) + rounds * each * 2.5
+            spread = rows * lanes * (tiling.vector if step else 1) * ref.bytes / 128
+            self.loading += repeats * elements / wide * max(wide / 2, spread) + rounds * each * 2.5
             self.issue += repeats * elements / wide + rounds * (each * (3 if gcd(run, ref.alignment) % 4 else 1) + 8)
             self.registers += each * tiling.chunked + min(elements, 16) * 2
             self.shared += copied * ref.bytes * (2.2 if tiling.chunked else 1.1)
         else:
-            wide = gcd(tiling.vector, ref.alignment) if along_lanes else 1
-            lines = spread / row * (ceil(row * ref.bytes / 128) + (ref.alignment % 32 > 0) / 2)
-            self.loading += repeats * elements / wide * lines
-            self.issue += repeats * elements / wide * 1.5
+            across = 0 if step > tiling.vector and near >= step else ref.alignment  # a run may span several rows
+            wide = gcd(16 // ref.bytes, step, across) if near * 4 > step and not ref.scattered(tiling.lane) else 1
+            moves = elements / near * ceil(near / wide + (near > step > 0) / 2)
+            lines = rows * min(lanes, ceil(lanes * step * ref.bytes / 128) + (ref.alignment % 32 > 0) / 2 or 1)
+            self.loading += repeats * moves * lines
+            self.issue += repeats * moves * 1.5
             self.registers += 0 if ref.written and inner.nest.hot else elements * (0.5 if ref.written else 1)
-        gaps = tiling.vector / wide if ref.written and along_lanes else 1  # such stores fill a sector in several goes
-        self.cache += rounds * copied * ref.bytes * (gaps + (16 if tiling.chunked else 96) / (run * ref.bytes))
+        gaps = (
+            min(step / wide, 8) if ref.written and ref not in tiling.staged else 1
+        )  # such stores fill a sector in several goes
+        self.cache += rounds * copied * ref.bytes * (max(gaps, 1) + (16 if tiling.chunked else 96) / (run * ref.bytes))
         if not ref.written:
             ahead = 4 / tiling.block[inner.long.var] if inner.long and not tiling.chunked else 1
             self.waiting += copied * ref.bytes * ahead
@@ -101,7 +114,7 @@ def _busiest(*times: float) -> float:
     return float(sum(time**3 for time in times) ** (1 / 3))
 
 
-def cycles(tiling: Tiling, target: Target, traffic: int) -> float:
+def cycles(tiling: Tiling, target: Target) -> float:
     """From the busiest of a multiprocessor's issue slots, load unit and shares of the cache and of memory."""
     inner, nest = tiling.inner, tiling.inner.nest
     size, area = prod(tiling.threads.values()), prod(tiling.cells.values())
@@ -124,7 +137,7 @@ def cycles(tiling: Tiling, target: Target, traffic: int) -> float:
     stalls = (1 + (0.7 + 6 / min(area * nest.state, 8)) / busy) * (1 + 0.3 * bool(tiling.staged) / resident)
     latency = 500 * tiling.steps * tiling.chunked * ceil(turns / resident)  # of copies that nothing hides
     compute = _busiest(turns * (_busiest(usage.issue * warps / 4, usage.loading * warps) * stalls + 40), latency)
-    moving = _busiest(traffic / MEMORY_RATE / target.units, turns * usage.cache / CACHE_RATE)
+    moving = _busiest(nest.bytes / MEMORY_RATE / target.units, turns * usage.cache / CACHE_RATE)
     moving *= 1 + (0 if tiling.chunked and resident > 1 else 6000) / (resident * max(usage.waiting, size * 4))
     moving *= 1 + 0.3 * resident / turns + max(0, 24 - busy) / 150 * (not tiling.chunked)
     combining = 3 * LAUNCH + nest.points * tiling.parts * nest.state * 10 / CACHE_RATE / target.units + 8 * tiling.parts

@@ -22,25 +22,47 @@ class GpuRows(Rows):
         vectors, most = max(self.longest // vector, 1), min(self.target.max_threads, 1024)
         busy = self.target.units * 1024 / self.nest.points  # lanes a row at which the device is full
         lanes = min(512 if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, busy), 1))
-        lanes = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
+        wanted = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
+        if columns := self._columns():
+            for count, threads, depth in combinations(columns, (1024, 512, 256), (8, 4, 16)):
+                deep = min(max(min(threads, most) // count, 1), 1 << max(self.longest // 4, 1).bit_length() - 1)
+                yield partial(self._write, deep, deep * count, depth, True)
         choices = combinations(
             [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * vectors] or [1], (128, 256, 64), (4, 8, 2, 16)
         )
 
         def distance(choice: tuple[int, ...]) -> float:
-            return abs(log2(choice[0] / lanes)) + abs(log2(choice[1] / 128)) * 1.1 + abs(log2(choice[2] / 4)) * 1.2
+            return abs(log2(choice[0] / wanted)) + abs(log2(choice[1] / 128)) * 1.1 + abs(log2(choice[2] / 4)) * 1.2
 
         for choice in sorted(choices, key=distance):
-            yield partial(self._write, choice[0], min(choice[1], most), choice[2])
+            yield partial(self._write, choice[0], min(choice[1], most), choice[2], False)
+
+    def _columns(self) -> list[int]:
+        """How many points lie side by side in a block, if memory runs along the band and not along the sweeps."""
+        nest = self.nest
+        if not nest.band or nest.trips(nest.axes[0]) < 8 or nest.lane_cost(nest.axes[0].var) >= self.cost:
+            return []
+        spare = nest.points / self.target.units / 1.5
+        counts = [n for n in (8, 16, 32) if n <= nest.trips(nest.axes[0])]
+        return sorted(counts, key=lambda n: abs(log2(n / spare))) if self._together and spare >= 2 else []
+
+    @property
+    def _together(self) -> bool:
+        """Whether the sweeps of several points can share a block."""
+        return all(map(self.outermost, self.sweeps)) or (
+            len(self.sweeps) == 1 and self.sweeps[0].loops[0] in self.nest.body
+        )
 
     def _width(self, sweep: Sweep) -> int:
         var, nest = sweep.loops[-1].var, self.nest
-        refs = [ref for ref in nest.references if ref.strides.get(var) == 1]
+        refs = [
+            ref for ref in nest.references if ref.strides.get(var) == 1 and not (ref.written and sweep.found.scatters)
+        ]
         if not refs or any(True for _ in loops(sweep.loops[-1].body)):
             return 1
         starts = (
-            [ref.alignment for ref in refs]
-            if len(sweep.loops) == 1
+            [gcd(ref.alignment, ref.shift * ref.written) for ref in refs]
+            if len(sweep.loops) == 1 or not sweep.dense
             else [nest.sizes.alignment(product(x.stop - x.start for x in sweep.loops))]
         )
         return gcd(lanes_for(self.target, min(ref.bytes for ref in refs)), *starts)
@@ -69,31 +91,32 @@ class GpuRows(Rows):
         )
         return sorted((b for b in small if sizes.count(b) * 16 <= sweep.trips), key=lambda buffer: buffer.name)
 
-    def _write(self, lanes: int, threads: int, depth: int, script: Script) -> None:
+    def _write(self, lanes: int, threads: int, depth: int, turned: bool, script: Script) -> None:
+        """With `turned`, neighbouring threads take neighbouring points."""
         nest = self.nest
         blocks = [loop.var for loop in nest.axes[::-1]]
         wanted = self.target.units * depth * 512 // max(lanes, threads)  # blocks that fill the device
         spread = (
-            nest.points * lanes < self.target.units * 256
+            not turned
+            and nest.points * lanes < self.target.units * 512
             and self.longest >= lanes * 64
             and all(map(self.outermost, self.sweeps))
         )
-        together = all(map(self.outermost, self.sweeps)) or (
-            len(self.sweeps) == 1 and self.sweeps[0].loops[0] in nest.body
-        )
-        rows = min(threads // lanes, nest.trips(blocks[-1])) if blocks and together and not spread else 1
+        rows = min(threads // lanes, nest.trips(blocks[-1])) if blocks and self._together and not spread else 1
         row = blocks[-1:]
         if rows > 1:
             parts = script.split(blocks[-1], t=rows)
             blocks[-1], row = parts["b"], [parts["t"]]
-            script.add("bind", parts["t"], "thread.y")
+            script.add("bind", parts["t"], "thread.x" if turned else "thread.y")
         script.bind_blocks(blocks)
         held = [] if spread else self._held(lanes)
         for sweep in self.sweeps:
             width = self._width(sweep)
             var = script.fuse([loop.var for loop in sweep.loops])
             turns = ceil(sweep.trips / (lanes * width))
-            if sweep.found.scans:  # a thread takes a few vectors in a row, and a block a few such turns
+            if sweep.found.scans and turned:
+                own, unrolled, share = depth, 1, 1
+            elif sweep.found.scans:  # a thread takes a few vectors in a row, and a block a few such turns
                 own, unrolled = (
                     min(n, 1 << turns.bit_length() - 1) for n in {2: (2, 1), 4: (2, 2), 8: (1, 4), 16: (4, 1)}[depth]
                 )
@@ -104,7 +127,13 @@ class GpuRows(Rows):
                 unrolled = min(depth, 1 << share.bit_length() - 1) if plain else 1
             steps = ceil(share / unrolled) if spread else 1
             parts = script.split(var, "b" if spread else "o", s=steps, u=unrolled, t=lanes, v=own, i=width)
-            kinds = {"b": "block.x", "t": "thread.x", "i": "vectorize", "u": "unroll", "v": "unroll"}
+            kinds = {
+                "b": "block.x",
+                "t": "thread.y" if turned else "thread.x",
+                "i": "vectorize",
+                "u": "unroll",
+                "v": "unroll",
+            }
             for part, kind in (kinds | {"o": "unroll"} if held else kinds).items():
                 script.mark(parts.get(part), kind)
             for ref in nest.references if sweep.found.scans and spread else ():

@@ -3,69 +3,93 @@
 from collections.abc import Iterator
 from functools import partial
 from math import ceil, gcd, inf, prod
+from typing import NamedTuple
 
 from ..directives.copies import lanes_for
 from ..nodes import Buffer, Var
 from ..target import Target
+from ..walk import breaks
 from .gpu_model import LONGEST_BODY, Tiling, cycles
 from .nest import Nest, chain
 from .script import Option, Script
 from .search import Point, ladder, ranked
-from .tiles import LONGEST_UNROLLED, Inner, accumulated, arithmetic, partial_sums, unrollable
+from .tiles import LONGEST_UNROLLED, Inner, accumulated, align_stores, arithmetic, partial_sums, unrollable
 
-MOST_HELD = 200  # elements of one tensor in a thread's registers
+MOST_HELD = 100  # elements of one tensor in a thread's registers
+SHORT = 4  # iterations of an axis that every thread takes whole
 Pieces = dict[Var, dict[str, Var]]
 
 
-class GpuTiles:
-    """A point of the search is: threads and cells along each axis, then vector, chunk, parts and unrolled loops."""
+class Choices(NamedTuple):
+    """The end of a point of the search, after the threads and the cells along each axis."""
 
+    vector: int
+    chunk: int  # or 0, to leave shared memory alone
+    parts: int
+    depth: int  # one more than the number of inner loops that are unrolled
+    held: int  # 2 to load a tile's inputs ahead of its arithmetic, else 1
+
+
+class GpuTiles:
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.target = nest, target
-        self.axes = [loop.var for loop in nest.axes]
+        plenty = nest.points >= target.units * 2048
+        self.short = [x.var for x in nest.axes if plenty and 0 < (nest.exact(x) or 0) <= SHORT and nest.regular]
+        self.loops = sorted(nest.axes, key=lambda loop: loop.var in self.short)
+        self.axes = [loop.var for loop in self.loops]
         self.inners = [Inner.of(nest, depth) for depth in range(len(unrollable(nest)) + 1)]
         self.sums = partial_sums(nest, nest.hot[0]) if nest.hot else []
-        narrowest = min((ref.bytes for ref in nest.references if ref.strides[self.axes[0]] == 1), default=4)
-        self.widest = lanes_for(target, narrowest)
+        near = (ref.bytes for ref in nest.references if 0 < abs(ref.strides[self.axes[0]]) <= SHORT)
+        atomic = any(ref.written and not ref.affine for ref in nest.references) and not all(
+            loop.independent for loop in nest.band
+        )
+        self.widest = 1 if atomic else lanes_for(target, min(near, default=4))
 
-    def options(self) -> Iterator[Option]:
-        nest, count = self.nest, len(self.axes)
-        extents = [(nest.trips(loop), nest.exact(loop) is not None) for loop in nest.axes]
+    def ladders(self) -> list[list[int]]:
+        nest, threads, cells = self.nest, [], []
         long = max((nest.trips(loop) for loop in nest.hot), default=1)
-
-        def whole(extent: int, exact: bool) -> list[int]:  # threads that cover a short axis in one go
-            return [extent // n for n in (1, 2, 4) if exact and extent <= 256 and extent % (8 * n) == 0]
-
-        ladders = [
-            *(ladder(n, min(512, self.target.max_threads), exact and n <= 64, whole(n, exact)) for n, exact in extents),
-            *(ladder(n, 16 if nest.regular else 1, exact and n <= 128) for n, exact in extents),
+        for loop in self.loops:
+            n, exact = nest.trips(loop), nest.exact(loop) is not None
+            whole = [n // each for each in (1, 2, 4) if exact and n <= 512 and n % each == 0 and n // each > 16]
+            short = loop.var in self.short
+            threads.append([1] if short else ladder(n, min(512, self.target.max_threads), exact and n <= 64, whole))
+            cells.append([n] if short else ladder(n, 1 if loop.var in nest.irregular else 16, exact and n <= 128))
+        return [
+            *threads,
+            *cells,
             ladder(self.widest, self.widest, False),
-            [n for n in ladder(long, 256, False) if n >= min(8, long)],
+            [0, *(n for n in ladder(long, 256, False) if n >= min(8, long))] if nest.regular else [0],
             ladder(max(nest.trips(nest.hot[0]) // 64, 1), 1024, False) if self.sums else [1],
             list(range(len(self.inners) if nest.fused else 1, len(self.inners) + 1)),
+            [1, 2],
         ]
 
-        def start(threads: Point, cells: Point) -> Point:
-            padding = [1] * count
-            return (*(*threads, *padding)[:count], *(*cells, *padding)[:count], self.widest, 16, 1, len(self.inners))
+    def points(self) -> Iterator[Point]:
+        count = len(self.axes)
 
-        first = min(extents[0][0], 128)
-        starts = [start((first, 128 // first), (self.widest,))]
+        def start(threads: Point, cells: Point, chunk: int) -> Point:
+            choices = Choices(self.widest, chunk, 1, len(self.inners), 2)
+            return (*(*threads, *[1] * count)[:count], *(*cells, *[1] * count)[:count], *choices)
+
+        first = min(self.nest.trips(self.axes[0]), 128)
+        starts = [start((first, 128 // first), (cells,), chunk) for cells in {1, self.widest} for chunk in (0, 16)]
         if count > 1:
-            starts += [start((16, 8), (8, 8)) if self.inners[-1].long else start((32, 4), (1, 4))]
-        for point in ranked(ladders, starts, self.cost, lambda point: point[count : 2 * count]):
-            yield partial(self.write, self.tiling(point))
+            starts += [start((16, 8), (8, 8), 16) if self.inners[-1].long else start((32, 4), (1, 4), 16)]
+        return ranked(self.ladders(), starts, self.cost, lambda point: point[count : 2 * count])
+
+    def options(self) -> Iterator[Option]:
+        return (partial(self.write, self.tiling(point)) for point in self.points())
 
     def tiling(self, point: Point) -> Tiling:
         nest, count, lane = self.nest, len(self.axes), self.axes[0]
         threads, cells = (dict(zip(self.axes, point[n : n + count], strict=True)) for n in (0, count))
-        vector, chunk, parts, depth = point[-4:]
+        vector, chunk, parts, depth, held = Choices(*point[2 * count :])
         inner = self.inners[depth - 1]
-        tiling = Tiling(inner, threads, cells, gcd(vector, cells[lane]), chunk, parts, {})
-        for ref in nest.references if nest.regular and not nest.fused else ():
+        tiling = Tiling(inner, threads, cells, gcd(vector, cells[lane]), chunk or 16, parts, {}, held == 2)
+        for ref in (ref for ref in nest.references if ref.affine and chunk and not nest.fused):
             shared = any(threads[var] > 1 and not ref.strides[var] for var in self.axes)
             strided = abs(ref.strides[lane]) * ref.bytes > 16 and threads[lane] > 1
-            if not ref.affine or ref.written:
+            if ref.written and not (inner.streams(ref) and strided and nest.alone(ref) and ref.count == 1):
                 continue
             if not inner.long:
                 if strided and any(ref.strides[var] == 1 and threads[var] * cells[var] >= 8 for var in self.axes):
@@ -74,21 +98,22 @@ class GpuTiles:
                 others = [] if nest.alone(ref) else [*(var for var in self.axes if threads[var] > 1), inner.long.var]
                 along = nest.telling(ref, [*(var for var in self.axes if cells[var] % 4 == 0), *others])
                 if along or nest.alone(ref):
-                    tiling.staged[ref] = along
+                    tiling.staged[ref] = None if ref.written else along
         return tiling
 
     def cost(self, point: Point) -> float:
         count = len(self.axes)
-        threads, cells = point[:count], point[count : 2 * count]
+        threads, cells, choices = point[:count], point[count : 2 * count], Choices(*point[2 * count :])
         if prod(threads) > min(self.target.max_threads, 512) or prod(cells) > 128 or sum(n > 1 for n in threads) > 3:
             return inf
         tiling = self.tiling(point)
-        doubts = 0.1 * (len(self.inners) - point[-1]) + 1e-4 * (point[-4] != tiling.vector)
-        return cycles(tiling, self.target, self.nest.bytes) * (1 + doubts)
+        doubts = 0.1 * (len(self.inners) - choices.depth) + 1e-4 * (choices.vector != tiling.vector)
+        return cycles(tiling, self.target) * (1 + doubts)
 
     def write(self, tiling: Tiling, script: Script) -> None:
         nest, inner, lane = self.nest, tiling.inner, self.axes[0]
         pieces: Pieces = {}
+        align_stores(nest, lane, script)
         for var in self.axes[::-1]:
             cells = tiling.cells[var]
             near = 4 if var in tiling.staged.values() and cells % 4 == 0 else tiling.vector if var is lane else cells
@@ -114,7 +139,7 @@ class GpuTiles:
             script.stage(buffer, thread, "local")
         stretch = arithmetic(nest, tiling.cells) / prod(map(nest.trips, inner.rolled))
         unrolled = max((n for n in (1, 2, 4, 8, 16) if n * stretch <= LONGEST_BODY / 2), default=1)
-        if not inner.long or not nest.regular:
+        if not inner.long or breaks(inner.long.body):
             for buffer in dict.fromkeys(ref.buffer for ref in tiling.staged):
                 script.stage(buffer, blocks[-1], "shared")
         elif tiling.staged:
@@ -134,9 +159,9 @@ class GpuTiles:
         for ref, along in tiling.staged.items():
             nearest = [] if along is None else [*pieces.get(along, parts).values()][-1:]
             copy = script.stage(ref.buffer, steps, "shared", *nearest, named=True)
-            if len(parts) > 1:
+            if len(parts) > 1 and not ref.written:
                 script.stage(copy, [*parts.values()][-1], "local")
-        if tiling.steps > 2:
+        if tiling.steps > 2 and not all(ref.written for ref in tiling.staged):
             script.add("pipeline", steps, 2)
 
     def _held(self, tiling: Tiling, streaming: bool) -> list[Buffer]:
@@ -144,8 +169,8 @@ class GpuTiles:
         inner, held = tiling.inner, dict[Buffer, bool]()
         for ref in self.nest.references:
             fixed = all(var in inner.unrolled or not ref.strides[var] for var in ref.loops)
-            small = 1 < ref.footprint(tiling.tile)[0] <= MOST_HELD
-            plain = ref.affine and not ref.written and ref not in tiling.staged and self.nest.regular
+            small = 1 < tiling.elements(ref) <= MOST_HELD
+            plain = tiling.held and ref.affine and not ref.written and ref not in tiling.staged and self.nest.regular
             timely = inner.streams(ref) if streaming else fixed
             held[ref.buffer] = held.get(ref.buffer, True) and small and plain and timely
         return [buffer for buffer, chosen in held.items() if chosen]

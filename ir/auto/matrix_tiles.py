@@ -46,7 +46,7 @@ class MatrixTiles:
     def of(nest: Nest, target: Target, finite: bool) -> "MatrixTiles | None":
         """If the nest is one contraction that a unit can run, with any work before and after each sum."""
         depth, band = nest.hot, [loop.var for loop in nest.band]
-        if not depth or not nest.regular or nest.fused or chain(depth[0]) != depth or depth[0] not in nest.body:
+        if not (depth and band and nest.regular) or nest.fused or chain(depth[0]) != depth or depth[0] not in nest.body:
             return None
         inner = [(stmt, path) for stmt, path in placed((depth[0],)) if not hasattr(stmt, "body")]
         if len(inner) != 1 or not (parts := product_in(inner[0][0])):
@@ -56,6 +56,8 @@ class MatrixTiles:
             return None
         if nest.axes[0].var in a.value.free - b.value.free and nest.axes[0].var in cell.indices[-1:]:
             a, b = b, a
+        if not all(loop.independent for loop in nest.band):
+            return None
         if not cell.indices and _last_written(nest) in a.value.free - b.value.free:
             a, b = b, a
         assert isinstance(a.value, Load) and isinstance(b.value, Load)

@@ -1,26 +1,25 @@
-"""A loop nest in numbers: how often each loop runs, and how each access moves with it."""
+"""A loop nest in numbers: its arithmetic, its traffic, and what each loop would cost as the lanes' axis."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import gcd, prod
+from itertools import takewhile
+from math import prod
 
 from ..analysis.accesses import Access, accesses, placed
 from ..analysis.classes import LoopClass, classify
-from ..build import conjuncts, constant
+from ..build import conjuncts
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import Body, Buffer, Const, Expr, For, If, Kernel, Op, Stmt, Var, While
-from ..simplify import simplify
-from ..specialise import Sizes
-from ..walk import breaks, declared, expressions, is_static, loops, statements, substitute, writes
+from ..nodes import Body, Buffer, Expr, For, If, Op, Stmt, Var, While
+from ..target import Target
+from ..walk import breaks, declared, expressions, is_static, loops, statements, writes
+from .estimates import TYPICAL_TRIPS, Estimates
+from .references import Influences, Reference, reference
 
-TYPICAL_SIZE = 1024
-TYPICAL_TRIPS = 24  # of a loop whose length depends on data
-SCATTERED = 1 << 12  # the stride of an index that is not affine
 COSTS = {
     "div": 8,
     "sqrt": 8,
@@ -34,92 +33,6 @@ COSTS = {
     "mul": 0.5,
 }
 COSTS |= dict.fromkeys("exp exp2 expm1 log log2 log1p sin cos tan asin acos atan2 tanh erf".split(), 14)
-Extents = Mapping[Var, int]
-
-
-class Estimates:
-    """Numbers for a kernel's symbols: exact where sizes are fixed, and typical elsewhere."""
-
-    def __init__(self, kernel: Kernel, sizes: Sizes) -> None:
-        self.exact_values: dict[Var, Expr] = {
-            v: Const(sizes.fixed[v.name]) for v in kernel.sizes if v.name in sizes.fixed
-        }
-        self.multiples: dict[Var, Expr] = {
-            v: v * sizes.multiples.get(v.name, 1) for v in kernel.sizes
-        } | self.exact_values
-        self.values: dict[Var, Expr] = {
-            v: Const(sizes.hints.get(v.name, TYPICAL_SIZE)) for v in kernel.sizes
-        } | self.exact_values
-        self.trips: dict[Var, int] = {}
-        self.note(kernel.body)
-
-    def note(self, body: Body) -> None:
-        for loop, path in placed(body):
-            if isinstance(loop, For) and loop.var not in self.trips:
-                trips = self.value(loop.stop - loop.start)
-                if trips is None:  # the outer iterations may share out a tensor between them
-                    runs = prod(self.trips[step.var] for step in path if isinstance(step, For))
-                    indexed = [a.buffer for a in accesses(loop.body) if a.load.indices == (loop.var,)]
-                    trips = (self.value(indexed[0].shape[0]) or 0) // runs if indexed else TYPICAL_TRIPS
-                self.trips[loop.var] = max(trips, 1)
-                self.values[loop.var] = Const((self.value(loop.start) or 0) + trips // 2)
-
-    def value(self, expr: Expr) -> int | None:
-        return constant(simplify(substitute(expr, self.values), Facts()))
-
-    def exact(self, expr: Expr) -> int | None:
-        return constant(simplify(substitute(expr, self.exact_values), Facts()))
-
-    def alignment(self, expr: Expr) -> int:
-        return linear(simplify(substitute(expr, self.multiples), Facts())).alignment
-
-    def count(self, buffer: Buffer) -> int:
-        return prod(max(self.value(extent) or 1, 1) for extent in buffer.shape)
-
-    def work(self, body: Body) -> int:
-        """How many statements run."""
-        return sum(
-            prod(
-                self.trips.get(s.var, 1) if isinstance(s, For) else TYPICAL_TRIPS
-                for s in path
-                if not isinstance(s, Expr)
-            )
-            for stmt, path in placed(body)
-            if not isinstance(stmt, For | While | If)
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class Reference:
-    """The accesses to a tensor that differ only by constant offsets."""
-
-    buffer: Buffer
-    axes: tuple[tuple[dict[Var, int], int, int], ...]  # each loop's step, the spread of the offsets, the extent
-    strides: dict[Var, int]
-    loops: tuple[Var, ...]  # the inner loops around it
-    written: bool
-    affine: bool
-    alignment: int  # of the start of its rows, in elements
-    count: int = 1
-
-    def footprint(self, extents: Extents) -> tuple[int, int]:
-        """How many elements a box of iterations touches, and how many of them lie in a row."""
-        total, run, dense = 1, 1, True
-        for steps, spread, size in self.axes:
-            points, span = min(spread + 1, self.count), spread + 1
-            for var, step in steps.items():
-                if (extent := extents.get(var, 1)) > 1:
-                    points *= extent
-                    span += step * (extent - 1)
-            total *= (touched := min(points, span, size) if self.affine else points)
-            if dense:
-                run *= touched if span <= points else 1
-                dense = touched >= size
-        return total, run
-
-    @property
-    def bytes(self) -> int:
-        return self.buffer.dtype.bytes
 
 
 @dataclass
@@ -136,15 +49,29 @@ class Nest:
     def of(stmt: Stmt, facts: Facts, sizes: Estimates) -> Nest:
         band: list[For] = []
         body: Body = (stmt,)
-        for loop in chain(stmt):
-            regular = not band or all(
-                is_static(end) and end.free.isdisjoint(x.var for x in band) for end in expressions(loop)
-            )
-            if not (loop.independent and loop.kind in ("serial", "parallel") and regular and loop.span):
-                break
+        for loop in takewhile(lambda loop: loop.independent and _extends(band, loop), chain(stmt)):
             band.append(loop)
             body = loop.body
         return Nest(band, body, facts, sizes)
+
+    def widened(self, target: Target) -> Nest:
+        """The band also takes loops that seldom combine their iterations, or that scatter whole rows."""
+        band, shared = list(self.band), set[Buffer]()
+        for loop in chain(self.body[0]) if len(self.body) == 1 else ():
+            found = self.loop_class(loop)
+            if found.kind in ("ordered", "scan") or found.ties or not _extends(band, loop):
+                break
+            if found.scatters and target.kind == "cpu":
+                break
+            band.append(loop)
+            shared |= found.reductions | found.scatters
+        if not (added := band[len(self.band) :]):
+            return self
+        wide = Nest(band, added[-1].body, self.facts, self.sizes)
+        long = [loop for loop in wide.inner.values() if self.trips(loop) >= 16]
+        seldom = long and shared.isdisjoint(writes(long)) and self.points < target.units * 256
+        by_rows = self.band and any(self.loop_class(x).scatters for x in added) and wide.axes[0].independent
+        return wide if seldom or by_rows else self
 
     def trips(self, loop: For | Var) -> int:
         return self.sizes.trips[loop if isinstance(loop, Var) else loop.var]
@@ -165,13 +92,22 @@ class Nest:
         return classify(loop, self.facts.along([*self.band, *path]))
 
     @cached_property
+    def influences(self) -> Influences:
+        return Influences(self.body)
+
+    @cached_property
+    def irregular(self) -> frozenset[Var]:
+        """The band's loops along which neighbours run different inner iterations, and so share no register tile."""
+        if any(isinstance(s, While) or (isinstance(s, For) and breaks(s.body)) for s in statements(self.body)):
+            return frozenset(self.everything)
+        ends = [end for loop in self.inner.values() for end in expressions(loop) if not is_static(end)]
+        held = any(not end.free.isdisjoint(self.influences.known) for end in ends)
+        return frozenset(self.everything) if held else self.influences.of(*ends)
+
+    @cached_property
     def regular(self) -> bool:
-        """Whether neighbouring points run the same inner iterations, so that they can share a register tile."""
-        return not any(
-            isinstance(stmt, While)
-            or (isinstance(stmt, For) and (breaks(stmt.body) or not all(map(is_static, expressions(stmt)))))
-            for stmt in statements(self.body)
-        )
+        """Whether no inner loop's length depends on data."""
+        return not self.irregular and all(is_static(end) for x in self.inner.values() for end in expressions(x))
 
     @cached_property
     def references(self) -> list[Reference]:
@@ -180,36 +116,10 @@ class Nest:
         for access in accesses(self.body, lambda buffer: buffer not in own and buffer.scope != "constant"):
             shape = tuple(frozenset(linear(index).terms.items()) for index in access.load.indices)
             groups.setdefault((access.buffer, shape, *(loop.var for loop in access.loops)), []).append(access)
-        return [self._reference(found, found[0].buffer in written, own | written) for found in groups.values()]
-
-    def _reference(self, found: list[Access], written: bool, changing: set[Buffer]) -> Reference:
-        first, sizes = found[0], self.sizes
-        around = [*self.band, *first.loops]
-        variables = [loop.var for loop in around]
-        axes, strides, row, affine, alignment = [], dict.fromkeys(variables, 0), 1, True, 0
-        for n, extent in reversed(list(enumerate(first.buffer.shape))):
-            index, steps = first.load.indices[n], {}
-            for var in variables:
-                stride = linear(index).stride(var) if index.free.isdisjoint(changing) else None
-                step = SCATTERED if stride is None else sizes.value(stride.expr)
-                affine &= stride is not None
-                for loop in first.loops:  # which is taken to start where it last ended
-                    if loop.var in index.free and var in loop.start.free and not is_static(loop.start):
-                        step = self.trips(loop)
-                if step != 0:
-                    steps[var] = abs(step or SCATTERED)
-                    strides[var] += (step or SCATTERED) * row
-            offsets = [linear(access.load.indices[n]).const for access in found]
-            size = max(sizes.value(extent) or 1, 1)
-            axes.append((steps, max(offsets) - min(offsets), size))
-            if row == 1:
-                starts = (sizes.alignment(loop.start) for loop in around if loop.var in steps)
-                alignment = gcd(sizes.alignment(extent) if n else 0, *starts, *(offsets if written else ()))
-            row *= size
-        count = len({access.load for access in found})
-        return Reference(
-            first.buffer, tuple(axes), strides, tuple(x.var for x in first.loops), written, affine, alignment, count
-        )
+        return [
+            reference(found, self.band, found[0].buffer in written, self.sizes, self.influences)
+            for found in groups.values()
+        ]
 
     @cached_property
     def hot(self) -> list[For]:
@@ -265,23 +175,21 @@ class Nest:
     def everything(self) -> dict[Var, int]:
         return {var: self.trips(var) for var in (*(loop.var for loop in self.band), *self.inner)}
 
-    def telling(self, reference: Reference, choices: Iterable[Var]) -> Var | None:
+    def telling(self, one: Reference, choices: Iterable[Var]) -> Var | None:
         """The first of some loops that moves a reference, and no other reference to its tensor."""
-        others = [ref for ref in self.references if ref.buffer is reference.buffer and ref is not reference]
-        return next(
-            (v for v in choices if reference.strides.get(v) and not any(ref.strides.get(v) for ref in others)), None
-        )
+        others = [ref for ref in self.references if ref.buffer is one.buffer and ref is not one]
+        return next((v for v in choices if one.strides.get(v) and not any(ref.strides.get(v) for ref in others)), None)
 
-    def alone(self, reference: Reference) -> bool:
-        return sum(ref.buffer is reference.buffer for ref in self.references) == 1
+    def alone(self, one: Reference) -> bool:
+        return sum(ref.buffer is one.buffer for ref in self.references) == 1
 
-    def traffic(self, reference: Reference) -> int:
+    def traffic(self, ref: Reference) -> int:
         """The bytes that must come from memory, or go to it."""
-        return min(reference.footprint(self.everything)[0], self.sizes.count(reference.buffer)) * reference.bytes
+        return min(ref.footprint(self.everything)[0], self.sizes.count(ref.buffer)) * ref.bytes
 
     @cached_property
     def bytes(self) -> int:
-        return sum({ref.buffer: self.traffic(ref) for ref in self.references}.values())
+        return sum({ref.buffer: self.traffic(ref) for ref in sorted(self.references, key=self.traffic)}.values())
 
     def lane_cost(self, var: Var) -> float:
         """How badly memory is used if neighbouring lanes take neighbouring values of a loop."""
@@ -302,6 +210,11 @@ class Nest:
             return self.lane_cost(loop.var) if self.trips(loop) > 1 else float("inf"), spread
 
         return sorted(self.band, key=rank, reverse=True)[::-1]  # a tie goes to the inner loop
+
+
+def _extends(band: list[For], loop: For) -> bool:
+    rectangular = not band or all(is_static(e) and e.free.isdisjoint(x.var for x in band) for e in expressions(loop))
+    return rectangular and loop.kind in ("serial", "parallel") and loop.span is not None
 
 
 def chain(stmt: Stmt) -> list[For]:

@@ -16,6 +16,7 @@ class Sweep:
     loops: list[For]
     found: LoopClass
     trips: int
+    dense: bool = True  # its memory runs on from each loop to the next
 
 
 def sweeps(nest: Nest, body: Body) -> list[Sweep]:
@@ -34,13 +35,8 @@ def sweeps(nest: Nest, body: Body) -> list[Sweep]:
         own = nest.loop_class(stmt)
         if own.kind == "ordered":
             found += deeper
-        elif (
-            len(deeper) == 1
-            and deeper[0].trips < 2048
-            and chain(stmt)[1:2] == deeper[0].loops[:1]
-            and _joinable(nest, stmt, own, deeper[0])
-        ):
-            found.append(Sweep([stmt, *deeper[0].loops], own, nest.trips(stmt) * deeper[0].trips))
+        elif len(deeper) == 1 and (joined := _joined(nest, stmt, own, deeper[0])):
+            found.append(joined)
         elif deeper and all(
             _rank(nest, sweep.loops[-1].var, sweep.trips) < _rank(nest, stmt.var, nest.trips(stmt)) for sweep in deeper
         ):
@@ -54,9 +50,11 @@ def _rank(nest: Nest, var: Var, trips: int) -> float:
     return (nest.lane_cost(var) + sum(map(nest.traffic, nest.references)) + 1) * max(1, 32 / trips)
 
 
-def _joinable(nest: Nest, outer: For, own: LoopClass, inner: Sweep) -> bool:
-    """Whether two loops do the same thing, over memory that runs on from one to the other."""
+def _joined(nest: Nest, outer: For, own: LoopClass, inner: Sweep) -> Sweep | None:
+    """One sweep for two nested loops that do the same thing, unless the inner one is enough for the lanes."""
     first = inner.loops[0]
+    if chain(outer)[1:2] != [first] or (inner.trips >= 2048 and nest.points >= 2048):
+        return None
     extent = nest.exact(first)
     alike = own.kind == inner.found.kind and (own.reductions, own.scatters, own.scans) == (
         inner.found.reductions,
@@ -66,7 +64,9 @@ def _joinable(nest: Nest, outer: For, own: LoopClass, inner: Sweep) -> bool:
     regular = all(is_static(end) and outer.var not in end.free for end in expressions(first))
     moving = [ref for ref in nest.references if first.var in ref.strides and ref.affine]
     dense = all(ref.strides[outer.var] == ref.strides[first.var] * (extent or nest.trips(first)) for ref in moving)
-    return alike and regular and (dense or own.kind == "parallel")
+    if not (alike and regular and (dense or own.kind == "parallel" or (nest.points < 2048 and inner.trips >= 32))):
+        return None
+    return Sweep([outer, *inner.loops], own, nest.trips(outer) * inner.trips, dense and inner.dense)
 
 
 class Rows:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import count, islice
+from math import prod
 
 from ..analysis.accesses import branches
 from ..directives.apply import Scheduling
@@ -14,12 +15,16 @@ from ..walk import loops, writes
 from .arrange import Arrangement, bound_by_hand
 from .cpu_rows import CpuRows
 from .cpu_tiles import CpuTiles
+from .estimates import Estimates
 from .gpu_rows import GpuRows
 from .gpu_tiles import GpuTiles
 from .matrix_tiles import MatrixTiles
-from .nest import Estimates, Nest
+from .nest import Nest
+from .rows import Rows
 from .script import Option, Script
+from .tiles import partial_sums
 
+SMALL = 1 << 22  # statements that take a GPU less time than a launch
 WORTH_A_LAUNCH = {"gpu": 20_000, "cpu": 150_000}  # statements
 MOST_PROPOSALS = 400
 
@@ -54,7 +59,7 @@ def plain(kernel: Kernel, sizes: Sizes, target: Target) -> tuple[Directive, ...]
     """Only spreads the outer independent loops over the device."""
     script = Script.about(kernel.body)
     for nest in _nests(kernel.body, Facts.of(kernel), Estimates(kernel, sizes), target):
-        for loop in nest.band:
+        for loop in (loop for loop in nest.band if loop.independent):
             script.add("parallel", loop.var)
     return tuple(script.directives)
 
@@ -63,7 +68,7 @@ def _nests(body: Body, facts: Facts, sizes: Estimates, target: Target) -> Iterat
     for stmt in body:
         if bound_by_hand(stmt) or not any(loop.span for loop in loops([stmt])):
             continue
-        nest = Nest.of(stmt, facts, sizes) if isinstance(stmt, For | While) else None
+        nest = Nest.of(stmt, facts, sizes).widened(target) if isinstance(stmt, For | While) else None
         if nest and (nest.band or not _on_host(stmt, nest, target)):
             yield nest
         else:
@@ -96,20 +101,28 @@ def _options(nest: Nest, target: Target) -> Iterator[Option]:
     if not rows.sweeps or nest.fused or rows.longest < 4:
         yield from tiles
         return
-    traffic = nest.bytes
-    reused = (
-        nest.points * nest.sizes.work(tuple(nest.hot[:1])) * 4 >= 6 * traffic
-        and nest.points >= 64
-        and len(rows.sweeps) == 1
-    )
-    few = nest.points < (target.units * 2 if target.kind == "cpu" else 64) and rows.longest > nest.points
-    across = nest.lane_cost(nest.axes[0].var) + traffic * (not nest.regular)
-    sweeping = few or (
-        not reused and rows.longest >= 12 and rows.cost + traffic * max(0, 16 / rows.longest - 1) < across
-    )
-    first, second = (rows.options(), tiles) if sweeping else (tiles, rows.options())
+    first, second = (rows.options(), tiles) if _sweeps_win(nest, rows, target) else (tiles, rows.options())
     for turn, option in enumerate(first):
         yield option
         if turn % 6 == 2 and (other := next(second, None)):
             yield other
     yield from second
+
+
+def _sweeps_win(nest: Nest, rows: Rows, target: Target) -> bool:
+    """Whether lanes belong on the inner loops rather than on the band."""
+    gpu, traffic, lane = target.kind == "gpu", nest.bytes, nest.axes[0].var
+    across = nest.lane_cost(lane) + traffic * (lane in nest.irregular)
+    if nest.points < (64 if gpu else target.units * 2) and rows.longest > nest.points and (gpu or rows.cost <= across):
+        return True
+    if gpu and rows.longest >= 32 and nest.points < target.units * 256:  # the band alone cannot fill the device
+        small = nest.points * nest.sizes.work(nest.body) < SMALL
+        if small or len(rows.sweeps) > 1 or not partial_sums(nest, nest.hot[0]):
+            return True
+    swept = [ref for ref in nest.references if any(ref.strides.get(var) for var in rows.variables)]
+    heaviest = max(swept, key=nest.traffic, default=None)
+    if heaviest and len(rows.sweeps) == 1 and nest.points >= 64 and not any(map(heaviest.scattered, heaviest.loops)):
+        reads = nest.points * prod(map(nest.trips, heaviest.loops)) * heaviest.bytes
+        if reads >= 6 * nest.traffic(heaviest):  # which a register tile makes use of
+            return False
+    return rows.longest >= 12 and rows.cost + traffic * max(0, 16 / rows.longest - 1) < across

@@ -7,7 +7,7 @@ from ..facts import Facts
 from ..nodes import For, Kernel
 from ..specialise import Sizes
 from ..walk import loops
-from .nest import Estimates
+from .estimates import Estimates
 
 LARGE = 100_000  # statements
 

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
+from math import gcd, prod
 
 from ..analysis.classes import reductions_of
 from ..analysis.reductions import Update
 from ..nodes import Buffer, For, Var
-from .nest import Nest, Reference
+from .nest import Nest
+from .references import Reference
 from .script import Script
 
 LONGEST_UNROLLED = 16  # iterations of one inner loop
@@ -70,6 +71,14 @@ class Inner:
 
 def arithmetic(nest: Nest, tile: Mapping[Var, int]) -> float:
     return sum(cost * prod(tile[var] for var in used) for used, cost in nest.operations)
+
+
+def align_stores(nest: Nest, lane: Var, script: Script) -> None:
+    """Starts the lanes' loop where a row of the result starts, if it is only a few elements into it."""
+    stores = [ref for ref in nest.references if ref.written and ref.affine and ref.strides[lane] == 1]
+    if stores and (early := stores[0].shift % gcd(stores[0].alignment, 16)) and early * 16 <= nest.trips(lane):
+        if all(loop.kind == "serial" for loop in nest.band):
+            script.add("pad", lane, early)
 
 
 def border_share(nest: Nest, tile: Mapping[Var, int]) -> float:

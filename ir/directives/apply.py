@@ -27,7 +27,7 @@ from .producers import Producer, inline, producer_of
 from .refusal import Dependence, Refusal
 from .reorder import reorder
 from .settle import check_unrolled_size, confirm, fit_extents, interleave, spread
-from .split import split
+from .split import pad, split
 from .stage import Staging, stage
 from .tensorize import Tensorizing
 from .ties import record_positions
@@ -36,6 +36,7 @@ LARGEST_FACTOR = 1 << 24
 DEEPEST_PIPELINE = 8
 USAGE = {
     "split": "a, b = split(i, 8)",
+    "pad": "pad(i, 1)",
     "tile": "io, jo, ii, ji = tile(i, j, 64, 64)",
     "fuse": "f = fuse(i, j)",
     "reorder": "reorder(a, b, c)",
@@ -130,6 +131,8 @@ class Scheduling:
         match directive.name, arguments, len(results):
             case "split", [Name() as loop, *rest], count if rest == numbers and count == len(numbers) + 1 > 1:
                 self._split(loop, numbers, results)
+            case "pad", [Name() as loop, int(count)], 0 if 0 <= count <= LARGEST_FACTOR:
+                self._change(self.loops(loop), lambda old, _: (pad(old, count),))
             case "tile", [Name() as a, Name() as b, int(rows), int(columns)], 4:
                 first, second = self.loops(a), self.loops(b)
                 made = self._split(first, [rows], results[::2]), self._split(second, [columns], results[1::2])

@@ -26,7 +26,7 @@ class Piece:
     guards: tuple[Expr, ...] = ()
 
 
-def distribute(loop: For, facts: Facts, apart: Callable[[For], bool]) -> tuple[Body, list[Piece]]:
+def distribute(loop: For, facts: Facts, apart: Callable[[For], bool], singly: bool = False) -> tuple[Body, list[Piece]]:
     """Gives each statement that holds an `apart` loop a copy of `loop`, and the runs between them one each."""
 
     def wanted(stmt: Stmt) -> bool:
@@ -37,7 +37,7 @@ def distribute(loop: For, facts: Facts, apart: Callable[[For], bool]) -> tuple[B
     items = list(_open(loop.body, (), wanted, {loop.var, *writes(loop.body)}))
     groups: list[list[Item]] = []
     for item in (item for item in items if not isinstance(item[1], Alloc)):
-        if groups and not wanted(item[1]) and not wanted(groups[-1][0][1]):
+        if groups and not singly and not wanted(item[1]) and not wanted(groups[-1][0][1]):
             groups[-1].append(item)
         else:
             groups.append([item])
@@ -74,9 +74,9 @@ def distribute(loop: For, facts: Facts, apart: Callable[[For], bool]) -> tuple[B
 
 
 def separate(loop: For, facts: Facts) -> tuple[Body, list[For]]:
-    """A loop for each inner loop and each run of other statements, each with a variable of its own."""
+    """A loop for each inner loop and each run of other statements, or for each statement if there is no inner loop."""
     inner = {id(stmt) for stmt, path in placed(loop.body) if not any(isinstance(step, For) for step in path)}
-    hoisted, pieces = distribute(loop, facts, lambda other: id(other) in inner)
+    hoisted, pieces = distribute(loop, facts, lambda other: id(other) in inner, singly=not any(loops(loop.body)))
     copies = [replace(piece.loop, var=Var(loop.var.name), shown=None) for piece in pieces]
     return hoisted, [replace(copy, body=substitute_in(copy.body, {loop.var: copy.var})) for copy in copies]
 

@@ -1,14 +1,16 @@
-"""`split`: one loop becomes several."""
+"""`split`: one loop becomes several. `pad` chooses where its tiles start."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
+from ..analysis.accesses import accesses
 from ..build import ceil_div, flat_index, guarded
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import ZERO, Body, Const, Expr, For, Var
-from ..simplify import simplify
-from ..walk import breaks, substitute_in
+from ..nodes import ZERO, Body, Const, Expr, For, Op, Var
+from ..simplify import simplify, simplify_body
+from ..walk import breaks, is_static, substitute_in
 from .refusal import Refusal
 
 
@@ -23,12 +25,28 @@ def split(loop: For, facts: Facts, names: Sequence[Var], extents: Sequence[int],
     stops: list[Expr] = [simplify(ceil_div(count, prod(extents)), facts), *map(Const, extents)]
     value = linear(flat_index(names, stops) + loop.start).expr
     body: Body = substitute_in(loop.body, {loop.var: value})
+    if loop.span and _divided(loop):
+        inner = (For(var, ZERO, stop, ()) for var, stop in zip(names, stops, strict=True))
+        body = simplify_body(body, facts.along(inner), unwrap=False)
     if linear(count).alignment % prod(extents):
         body = guarded([value < loop.stop], body)
     for var, stop, kind in reversed(list(zip(names, stops, kinds, strict=True))):
         result = For(var, ZERO, stop, body, kind, loop.span, None, loop.independent, loop.promised)
         body = (result,)
     return result
+
+
+def _divided(loop: For) -> bool:
+    """Whether an index divides the loop's variable, which a split may make plain."""
+    atoms = (atom for access in accesses(loop.body) for index in access.load.indices for atom in linear(index).terms)
+    return any(isinstance(a, Op) and a.op in ("floordiv", "mod") and a.args[0] is loop.var for a in atoms)
+
+
+def pad(loop: For, count: int) -> For:
+    """Starts a loop early, with iterations that do nothing."""
+    if loop.kind != "serial" or not is_static(loop.start):
+        raise Refusal(f"cannot pad {loop.var.name}: it is bound already, or its start depends on data")
+    return replace(loop, start=(linear(loop.start) - count).expr, body=guarded([loop.start <= loop.var], loop.body))
 
 
 def strip(loop: For, facts: Facts, extent: int, outer: str, inner: str) -> For:

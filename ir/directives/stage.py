@@ -91,8 +91,9 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
         raise Refusal(f"cannot stage {buffer.name}: it is used in its own index")
     launch = next((step for step in facts.path if isinstance(step, For) and is_concurrent(step)), None)
     threaded = any(isinstance(step, For) and is_thread(step) for step in facts.path)
-    threads = thread_axes((launch,) if launch else region)["thread"]
-    threads *= lanes_in((launch,) if launch else region, how.target)
+    block = (launch,) if launch else region
+    axes, lanes = thread_axes(block), lanes_in(block, how.target)
+    threads = lanes * axes.get("thread.y", 1) * axes.get("thread.z", 1) if lanes > 1 else axes["thread"]
     scope = how.scope
     if scope == "auto":
         scope = "shared" if not threaded and any(map(is_thread, loops(region))) else "local"
@@ -130,13 +131,14 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
     inside = within(source.indices, buffer.shape)
     updates, read = reductions_of(region, buffer) or ([], True)
     covered = None if how.recipe else _covering(found, cells, facts)
+    changed = all_of([inside, *_guards_of_writes(found, cells)])
     before: Body = ()
     after: Body = ()
     if recipe := how.recipe:
         before = copy(lambda cell, element, valid: guarded([valid], recipe(cell, element.indices)), inside)
     elif not read and isinstance(update := updates[0][0], Update):
         before = copy(lambda cell, *_: (Store(cell, update.identity[0]),), inside)
-        after = copy(lambda cell, element, valid: guarded([valid], update.merge([element], [cell])), inside)
+        after = copy(lambda cell, element, valid: guarded([valid], update.merge([element], [cell])), changed)
     else:
         if covered is None:
             before = copy(
@@ -144,7 +146,7 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
                 inside,
             )
         if any(access.write for access in found):
-            after = copy(lambda cell, element, valid: guarded([valid], (Store(element, cell),)), covered or inside)
+            after = copy(lambda cell, element, valid: guarded([valid], (Store(element, cell),)), covered or changed)
     region = redirect(region, {buffer}, lambda load: cast(moved.get(load, load), load.dtype))
     if staged.dtype != buffer.dtype:  # the copy has done the widening
         undone = {cast(cast(new, buffer.dtype), new.dtype): new for new in moved.values()}
@@ -181,6 +183,19 @@ def _padded(layout: list[Coordinate], cells: Window, found: list[Access], scope:
         return shape
     runs = any(abs(c) == 1 and atom not in threads for p in layout[-1].positions for atom, c in linear(p).terms.items())
     return (*shape[:-1], Const(row + max(1, (16 if runs else 4) // size)))
+
+
+def _guards_of_writes(found: list[Access], cells: Window) -> list[Expr]:
+    """Conditions on the coordinates that hold for every cell that is written, besides those of its bounds."""
+    each = []
+    for n, access in enumerate(found):
+        inner = {loop.var for loop in access.loops}
+        places = {p: c.var for c in cells.coordinates if isinstance(p := c.positions[n], Var) and p in inner}
+        usable = (
+            g for g in access.guards if is_static(g) and len(g.free & inner) > 1 and g.free & inner <= places.keys()
+        )
+        each += [[substitute(guard, places) for guard in usable]] * access.write
+    return [guard for guard in each[0] if all(guard in others for others in each)] if each else []
 
 
 def _covering(found: list[Access], cells: Window, facts: Facts) -> Expr | None:

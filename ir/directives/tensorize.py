@@ -14,7 +14,7 @@ from ..analysis.reductions import Update, reduction_in
 from ..build import all_of, cast, conjuncts, guarded, select, within, zero
 from ..facts import Facts, Path, extent_of
 from ..nodes import Body, Const, Expr, For, If, Load, Op, Stmt, Store, Var
-from ..simplify import from_zero, holds
+from ..simplify import from_zero, holds, simplify
 from ..target import Target
 from ..units import DEPTH, MATRIX_AXES, Unit, unit_for
 from ..walk import declared, is_static, loops, substitute
@@ -51,7 +51,9 @@ class Factor:
     def pads(self, guard: Expr, facts: Facts) -> bool:
         """Whether the guard only fails outside the tensor, where a staged copy holds zeros."""
         load = self.value
-        return isinstance(load, Load) and holds(guard, facts.assuming(within(load.indices, load.buffer.shape)))
+        if not isinstance(load, Load):
+            return False
+        return holds(guard, facts.assuming(simplify(within(load.indices, load.buffer.shape), facts)))
 
 
 def product_in(stmt: Stmt) -> tuple[Load, Factor, Factor] | None:

@@ -36,7 +36,7 @@ def window(found: list[Access], body: Body, facts: Facts, merged: bool) -> Windo
     buffer = found[0].buffer
     changing: set[Var | Buffer] = {*writes(body), *declared(body), *(loop.var for a in found for loop in a.loops)}
     written, checked = any(a.write for a in found), any(a.load.checked for a in found)
-    outer = {step.var for step in facts.path if isinstance(step, For)}
+    outer = _not_sizes(found, facts)
     result, by_variable = Window(), dict[Var, Expr]()
     for axis, extent in enumerate(buffer.shape):
         indices = [access.load.indices[axis] for access in found]
@@ -62,6 +62,11 @@ def window(found: list[Access], body: Body, facts: Facts, merged: bool) -> Windo
     return result
 
 
+def _not_sizes(found: list[Access], facts: Facts) -> set[Var | Buffer]:
+    """What the lengths of the inner loops depend on, and the shape of a copy must not."""
+    return {s for access in found for loop in access.loops for s in loop.stop.free} - facts.outermost.ranges.keys()
+
+
 def _rectangular(loop: For, changing: Collection[Var | Buffer]) -> bool:
     return loop.start == ZERO and is_static(loop.stop) and loop.stop.free.isdisjoint(changing)
 
@@ -73,7 +78,7 @@ def _strided(
     loops = [{loop.var: loop for loop in access.loops} for access in found]
     if any(atom not in own for rest, own in zip(rests, loops, strict=True) for atom in rest.terms):
         return None
-    outer = {step.var for step in facts.path if isinstance(step, For)}
+    outer = _not_sizes(found, facts)
 
     def span(forms: list[Linear]) -> tuple[int, int] | None:
         ends = [

@@ -14,13 +14,15 @@ from .background import copy_in_background
 from .barriers import place_barriers
 from .checks import Faults, expand_checks
 from .flatten import flatten, name_repeats
+from .idle import skip_idle_tiles
 from .memory import assign_memory, hoist_shared
 from .registers import hoist_invariants, regroup_sums, unroll_for_registers
+from .runs import vector_runs
 from .speculate import speculate
 from .threads import Threads, fit_threads, per_thread
 from .vector_copies import vector_copies
 from .vector_math import vector_math
-from .versions import version
+from .versions import clamps_in, version
 from .widths import Widths
 
 
@@ -44,14 +46,19 @@ def lower_function(
 ) -> Lowered:
     """`ids` define the block's variables, and only blocks for which `active` holds do anything."""
     threads = Threads.of(body, target)
-    body = fit_threads(renew_buffers(body), facts, threads, target)
+    body = fit_threads(skip_idle_tiles(renew_buffers(body), facts), facts, threads, target)
     body, scratch = assign_memory(body, facts, threads, target)
     body = per_thread(place_barriers(body, threads), threads, target)
     shared, body, shared_bytes = hoist_shared(body, target)
     facts = facts.along(threads.ranges)
     body = unroll_for_registers(simplify_body(expand_checks(body, faults, target.kind == "gpu"), facts))
-    body = version(speculate(hoist_invariants(regroup_sums(body)), facts), facts, target)
-    body = vector_math(body, facts) if target.kind == "cpu" else vector_copies(body, facts, target)
+    body = hoist_invariants(regroup_sums(body))
+    body = version(speculate(body, facts), facts, target, clamps_in(body))
+    body = (
+        vector_math(body, facts)
+        if target.kind == "cpu"
+        else vector_copies(vector_runs(body, facts, target), facts, target)
+    )
     body = copy_in_background(body)
     body = transform(body, lambda s: (replace(s, kind="unroll") if isinstance(s, For) and s.kind != "serial" else s,))
     body = flatten(shared + guarded(active, remove_dead(body)), facts)

@@ -6,6 +6,7 @@ from itertools import groupby
 from ..analysis.accesses import map_inside
 from ..build import cast, ceil_div, digits, negate, product, variable, zero
 from ..directives.bind import is_block
+from ..directives.refusal import Refusal
 from ..facts import Facts
 from ..nodes import ONE, ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Kernel, Op, Stmt, Store, Var
 from ..plan import HOST_OPERATORS, Fill, Function, Launch, Read
@@ -115,6 +116,9 @@ class Host:
         name = self.kernel.name + (f"_{len(self.functions) + 1}" if self.functions else "")
         here = facts.inside(For(number, ZERO, total + row if folded else total, ())).along(blocks)
         lowered = lower_function(body, here, self.target, self.widths, self.faults, values, [number < total] * folded)
+        known = {*self.kernel.sizes, *(param.symbol for param in self.kernel.params)}
+        if loose := next((b for b in lowered.scratch if not product(b.shape).free <= known), None):
+            raise Refusal(f"each block needs its own {loose.name}, but data decides how many there are", subject=loose)
         self.scratch += lowered.scratch
         order = [p.symbol for p in self.kernel.params] + self.scratch + [self.faults.flag]
         used = uses(lowered.body)

@@ -2,41 +2,23 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import takewhile
 from math import gcd
 
-from ..analysis.accesses import Access, accesses, map_loops
+from ..analysis.accesses import Access, accesses, map_loops, nest
 from ..build import product, within
 from ..directives.copies import lanes_for
 from ..facts import Facts, extent_of
 from ..linear import Linear, linear
-from ..nodes import ZERO, Alloc, Body, Buffer, Const, For, Load, Store
-from ..simplify import flat_form, holds, renew_buffers, simplify_body
+from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Store
+from ..simplify import flat_form, holds
 from ..target import Target
-from ..walk import declared, is_static, loops, redirect, substitute, substitute_in, writes
+from ..walk import declared, is_static, loops, redirect, substitute, writes
 from .versions import communicates
-
-MOST_EXPANDED = 16  # iterations
 
 
 def vector_copies(body: Body, facts: Facts, target: Target) -> Body:
     written = writes(body)
-
-    def shifts(loop: For) -> bool:
-        """Whether an unrolled loop slides a vector along a row, so that each step is aligned differently."""
-        if loop.kind not in ("unroll", "vthread") or not 0 < (extent_of(loop) or 0) <= MOST_EXPANDED:
-            return False
-        return any(
-            all(linear(access.load.indices[-1]).terms.get(var) in (1, -1) for var in (loop.var, lane.var))
-            for lane in loops(loop.body)
-            if lane.kind == "vectorize"
-            for access in accesses(lane.body, lambda buffer: bool(buffer.shape) and buffer.scope != "local")
-        )
-
-    def expand(loop: For, here: Facts) -> Body:
-        steps = (substitute_in(loop.body, {loop.var: loop.start + n}) for n in range(extent_of(loop) or 0))
-        return simplify_body(tuple(stmt for step in steps for stmt in renew_buffers(step)), here)
-
-    body = map_loops(body, facts, shifts, expand)
     return map_loops(
         body,
         facts,
@@ -61,11 +43,17 @@ def _widen(loop: For, facts: Facts, target: Target, written: set[Buffer]) -> Bod
         if form.stride(lane) != Linear({}, 1) or any(not index.free.isdisjoint(changing) for index in load.indices):
             continue
         stored = any(access.write for access in found)
-        if buffer in changing and (sum(other.buffer is buffer for other in groups) > 1 or any(a.path for a in found)):
+        guards = takewhile(
+            lambda step: isinstance(step, Expr) and step.free.isdisjoint({lane, *changing}), found[0].path
+        )
+        whole = tuple(guards)  # these let all the lanes through, or none
+        whole = whole if all(access.path[: len(whole)] == whole for access in found) else ()
+        partly = [len(access.path) > len(whole) for access in found]
+        if buffer in changing and (sum(other.buffer is buffer for other in groups) > 1 or any(partly)):
             continue
         if not all(isinstance(access.stmt, Store) for access in found if access.write):
             continue
-        if all(a.path for a in found) and (
+        if all(partly) and (
             buffer in written
             or not all(map(is_static, load.indices))
             or not holds(within(load.indices, buffer.shape), inside)
@@ -87,8 +75,8 @@ def _widen(loop: For, facts: Facts, target: Target, written: set[Buffer]) -> Bod
             (Load(array, (Const(n),), vector), Load(buffer, (*first[:-1], first[-1] + (n - skipped)), vector))
             for n in range(0, size, width)
         ]
-        before += (Alloc(array), *(Store(near, far) for near, far in pairs if not found[0].write))
-        after += tuple(Store(far, near) for near, far in pairs if stored)
+        before += (Alloc(array), *(() if found[0].write else nest(whole, tuple(Store(*pair) for pair in pairs))))
+        after += nest(whole, tuple(Store(far, near) for near, far in pairs)) if stored else ()
     body = redirect(loop.body, {load.buffer for load in held}, lambda load: held.get(load, load))
     return _direct(before, replace(loop, body=body), after)
 

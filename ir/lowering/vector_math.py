@@ -27,6 +27,7 @@ from ..walk import (
 )
 from .versions import communicates
 
+CLOSE = 4  # elements from one lane to the next, up to which whole vectors beat single loads
 Mask = tuple[Expr, ...]  # conditions on one lane, all of which must hold
 
 
@@ -171,6 +172,25 @@ class Widener:
         indices = tuple(substitute(index, {self.lane: ZERO}) for index in load.indices)
         return Load(load.buffer, indices, load.dtype.vector(self.count))
 
+    def gathered(self, load: Load, facts: Facts) -> tuple[Expr, ...]:
+        """Each lane's element. Those that lie close together are picked from whole vectors."""
+        lanes = tuple(simplify(substitute(load, {self.lane: Const(n)}), facts) for n in range(self.count))
+        forms = [flat_form(lane, facts) for lane in lanes if isinstance(lane, Load)]
+        low, high = (end(form.const for form in forms) for end in (min, max))
+        near = all(form.terms == forms[0].terms for form in forms) and 4 <= high - low + 1 <= CLOSE * self.count
+        if not near or load.buffer not in self.globals:
+            return lanes
+        span = high - low + 1
+        dtype = load.dtype.vector(min(self.count, 1 << span.bit_length() - 1))
+        starts = [min(start, span - dtype.lanes) for start in range(0, span, dtype.lanes)]
+        array = Buffer(f"{load.buffer.name}_near", load.dtype, (Const(len(starts)), Const(dtype.lanes)), "local")
+        self.setup.append(Alloc(array))
+        for n, start in enumerate(starts):
+            place = *[ZERO] * (len(load.indices) - 1), Linear(forms[0].terms, low + start).expr
+            self.setup.append(Store(Load(array, (Const(n), ZERO), dtype), Load(load.buffer, place, dtype)))
+        rows = [(form.const - low) // dtype.lanes for form in forms]
+        return tuple(array[Const(n), Const(form.const - low - starts[n])] for n, form in zip(rows, forms, strict=True))
+
     def safe(self, expr: Expr, facts: Facts, mask: Mask) -> bool:
         """Whether the lanes that are switched off can make an expression's reads too."""
         return not mask or all(holds(within(load.indices, load.buffer.shape), facts) for load in loads(expr))
@@ -206,8 +226,14 @@ class Widener:
                 self.setup += self.each_lane((Store(cell, expr),), mask)
                 return Load(cell.buffer, (ZERO,), dtype)
             case Load():
-                lanes = (simplify(substitute(expr, {self.lane: Const(n)}), facts) for n in range(self.count))
-                return self.run(expr, facts) or Op("pack", tuple(lanes), dtype)
+                return self.run(expr, facts) or Op("pack", self.gathered(expr, facts), dtype)
+            case Op("select", (condition, yes, no)) if (
+                self.lane not in condition.free and is_static(no) and not is_static(yes)
+            ):
+                cell = self.keep("chosen", self.vector(no, facts, mask))  # a branch spares the lanes a mask
+                taken = self.body((If(condition, (Store(cell, yes),)),), facts, mask)
+                self.setup += taken
+                return Load(cell.buffer, (ZERO,), dtype)
             case Op("shuffle", (value, source)):
                 sources = (Const(evaluate(source, {self.lane: n})) for n in range(self.count))
                 return Op("lanes", (self.vector(value, facts, ()), *sources), dtype)

@@ -1,28 +1,31 @@
-"""Taking guards out of inner loops: a full tile gets a version of its own that has none."""
+"""Taking guards and clamps out of inner loops: a tile far from any border gets a version that has none."""
 
+from collections import defaultdict
 from dataclasses import replace
 
-from ..analysis.accesses import map_inside, placed
-from ..build import all_of, conjuncts, guarded
+from ..analysis.accesses import accesses, map_inside, placed
+from ..build import all_of, conjuncts, guarded, within
 from ..facts import Facts, extent_of, extreme
 from ..linear import linear
-from ..nodes import FALSE, TRUE, ZERO, Body, Expr, For, If, Op, Stmt, Store
+from ..nodes import FALSE, TRUE, ZERO, Body, Expr, For, If, Op, Stmt, Store, Var
 from ..plan import Barrier
-from ..simplify import divide, renew_buffers, simplify, simplify_body
+from ..simplify import divide, holds, renew_buffers, simplify, simplify_body
 from ..target import Target
 from ..types import I64
 from ..walk import expressions, is_static, replace_expressions, statements, subexpressions, substitute
 
 TILES = ("unroll", "vthread", "vectorize")
+HALO = 16  # how far an index may leave its range, for wrapping around to count as rare
 
 
-def version(body: Body, facts: Facts, target: Target) -> Body:
+def version(body: Body, facts: Facts, target: Target, clamps: set[Expr]) -> Body:
     def visit(stmts: Body, here: Facts, kinds: tuple[str, ...]) -> Body:
         result: list[Stmt] = []
         for stmt in stmts:
-            if isinstance(stmt, For) and stmt.kind in kinds and not communicates(stmt) and (sure := _sure(stmt, here)):
-                full = simplify(all_of(sure.values()), here)
-                fast = simplify_body(replace_expressions((stmt,), dict.fromkeys(sure, TRUE)), here)
+            tile = isinstance(stmt, For) and stmt.kind in kinds and not communicates(stmt)
+            if isinstance(stmt, For) and tile and (sure := _sure(stmt, here, clamps)):
+                full = simplify(all_of(condition for _, condition in sure.values()), here)
+                fast = simplify_body(replace_expressions((stmt,), {old: new for old, (new, _) in sure.items()}), here)
                 slow = visit(
                     renew_buffers((stmt,)),
                     here,
@@ -60,18 +63,41 @@ def _tests(stmt: Stmt) -> list[Expr]:
     ]
 
 
-def _sure(loop: For, facts: Facts) -> dict[Expr, Expr]:
-    """The guards in a tile that vary over it, each with the condition under which it always holds."""
-    found: dict[Expr, list[Expr]] = {}
+def clamps_in(body: Body) -> set[Expr]:
+    """The outermost `min`, `max` and `%` of each index."""
+    atoms = (atom for access in accesses(body) for index in access.load.indices for atom in linear(index).terms)
+    return {atom for atom in atoms if isinstance(atom, Op) and atom.op in ("min", "max", "mod")}
+
+
+def _unclamped(expr: Expr, moving: set[Var], facts: Facts) -> tuple[Expr, list[Expr]]:
+    """What an index usually equals, and the conditions for that."""
+    match expr:
+        case Op("min" | "max" as op, (a, b)) if a.free.isdisjoint(moving) != b.free.isdisjoint(moving):
+            a, b = (b, a) if a.free.isdisjoint(moving) else (a, b)
+            a, conditions = _unclamped(a, moving, facts)
+            return a, [*conditions, a <= b if op == "min" else b <= a]
+        case Op("mod", (a, b)) if b.free.isdisjoint(moving) and not a.free.isdisjoint(moving):
+            if facts.interval(b)[1] > 2 * HALO and holds(within([a + HALO], [b + 2 * HALO]), facts):
+                return a, [a >= 0, a < b]
+    return expr, []
+
+
+def _sure(loop: For, facts: Facts, clamps: set[Expr]) -> dict[Expr, tuple[Expr, Expr]]:
+    """The guards and clamps that vary over a tile, each with a simpler value and when it always has that."""
+    found: dict[tuple[Expr, Expr], list[Expr]] = defaultdict(list)
     for stmt, path in placed((loop,)):
         around = [step for step in path if isinstance(step, For)]
-        for test in _tests(stmt):
-            varies = any(inner.var in test.free and inner.kind in TILES for inner in around)
-            margins = facts.along(around).margins(test) if varies else []
-            least = extreme(margins[0].expr, around, False, facts) if len(margins) == 1 else None
-            usable = least is not None and is_static(least)
-            found.setdefault(test, []).append(simplify(_at_least_zero(least), facts) if least and usable else FALSE)
-    return {test: all_of(parts) for test, parts in found.items() if FALSE not in parts}
+        moving = {inner.var for inner in around if inner.kind in TILES}
+        cases: list[tuple[Expr, Expr, list[Expr]]] = [(test, TRUE, [test]) for test in _tests(stmt)]
+        if clamps and isinstance(stmt, Store):
+            cases += [(c, *_unclamped(c, moving, facts.along(around))) for c in clamps_in((stmt,)) & clamps]
+        for old, new, tests in cases:
+            for test in tests:
+                margins = [] if test.free.isdisjoint(moving) else facts.along(around).margins(test)
+                least = extreme(margins[0].expr, around, False, facts) if len(margins) == 1 else None
+                usable = least is not None and is_static(least)
+                found[old, new].append(simplify(_at_least_zero(least), facts) if least and usable else FALSE)
+    return {old: (new, all_of(parts)) for (old, new), parts in found.items() if FALSE not in parts}
 
 
 def _at_least_zero(value: Expr) -> Expr:

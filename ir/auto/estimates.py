@@ -1,0 +1,69 @@
+"""How large a kernel's tensors are, and how often its loops run."""
+
+from math import prod
+
+from ..analysis.accesses import accesses, placed
+from ..build import constant
+from ..facts import Facts
+from ..linear import linear
+from ..nodes import Body, Buffer, Const, Expr, For, If, Kernel, Var, While
+from ..simplify import simplify
+from ..specialise import Sizes
+from ..walk import is_static, substitute
+
+TYPICAL_SIZE = 1024
+TYPICAL_TRIPS = 24  # of a loop whose length depends on data
+TYPICAL_SAMPLES = 1 << 22  # iterations of an outermost loop whose length is a parameter
+
+
+class Estimates:
+    """Numbers for a kernel's symbols: exact where sizes are fixed, and typical elsewhere."""
+
+    def __init__(self, kernel: Kernel, sizes: Sizes) -> None:
+        self.exact_values: dict[Var, Expr] = {
+            v: Const(sizes.fixed[v.name]) for v in kernel.sizes if v.name in sizes.fixed
+        }
+        self.multiples: dict[Var, Expr] = {
+            v: v * sizes.multiples.get(v.name, 1) for v in kernel.sizes
+        } | self.exact_values
+        self.values: dict[Var, Expr] = {
+            v: Const(sizes.hints.get(v.name, TYPICAL_SIZE)) for v in kernel.sizes
+        } | self.exact_values
+        self.trips: dict[Var, int] = {}
+        self.note(kernel.body)
+
+    def note(self, body: Body) -> None:
+        for loop, path in placed(body):
+            if isinstance(loop, For) and loop.var not in self.trips:
+                trips = self.value(loop.stop - loop.start)
+                if trips is None:  # the outer iterations may share out a tensor between them
+                    runs = prod(self.trips[step.var] for step in path if isinstance(step, For))
+                    indexed = [a.buffer for a in accesses(loop.body) if a.load.indices[:1] == (loop.var,)]
+                    guess = TYPICAL_TRIPS if path or not is_static(loop.stop) else TYPICAL_SAMPLES
+                    trips = (self.value(indexed[0].shape[0]) or 0) // runs if indexed else guess
+                self.trips[loop.var] = max(trips, 1)
+                self.values[loop.var] = Const((self.value(loop.start) or 0) + trips // 2)
+
+    def value(self, expr: Expr) -> int | None:
+        return constant(simplify(substitute(expr, self.values), Facts()))
+
+    def exact(self, expr: Expr) -> int | None:
+        return constant(simplify(substitute(expr, self.exact_values), Facts()))
+
+    def alignment(self, expr: Expr) -> int:
+        return linear(simplify(substitute(expr, self.multiples), Facts())).alignment
+
+    def count(self, buffer: Buffer) -> int:
+        return prod(max(self.value(extent) or 1, 1) for extent in buffer.shape)
+
+    def work(self, body: Body) -> int:
+        """How many statements run."""
+        return sum(
+            prod(
+                self.trips.get(s.var, 1) if isinstance(s, For) else TYPICAL_TRIPS
+                for s in path
+                if not isinstance(s, Expr)
+            )
+            for stmt, path in placed(body)
+            if not isinstance(stmt, For | While | If)
+        )

@@ -1,0 +1,121 @@
+"""How the accesses to a tensor move with the loops around them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd
+
+from ..analysis.accesses import Access, placed
+from ..linear import linear
+from ..nodes import Body, Buffer, Const, Expr, For, Op, Store, Var
+from ..walk import expressions, is_static
+from .estimates import Estimates
+
+SCATTERED = 1 << 12  # the stride of an index that follows no pattern
+Extents = Mapping[Var, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """The accesses to a tensor that differ only by constant offsets."""
+
+    buffer: Buffer
+    axes: tuple[tuple[dict[Var, float], int, int], ...]  # each loop's step, the spread of the offsets, the extent
+    strides: dict[Var, int]
+    loops: tuple[Var, ...]  # the inner loops around it
+    written: bool
+    affine: bool
+    alignment: int  # of the start of its rows, in elements
+    count: int = 1
+    shift: int = 0  # how far along a row it is when the loops start
+
+    def footprint(self, extents: Extents) -> tuple[int, int]:
+        """How many elements a box of iterations touches, and how many of them lie in a row."""
+        total, run, dense = 1, 1, True
+        for steps, spread, size in self.axes:
+            points, span = min(spread + 1, self.count), spread + 1
+            for var, step in steps.items():
+                if (extent := extents.get(var, 1)) > 1:
+                    points *= extent
+                    span += int(step * (extent - 1))
+            total *= (touched := min(points, span, size))
+            if dense:
+                run *= touched if span <= points else 1
+                dense = touched >= size
+        return total, run
+
+    @property
+    def bytes(self) -> int:
+        return self.buffer.dtype.bytes
+
+    def scattered(self, var: Var) -> bool:
+        return any(steps.get(var) == SCATTERED for steps, *_ in self.axes)
+
+
+class Influences:
+    """The loop variables that the values of a body's tensors and variables change with."""
+
+    def __init__(self, body: Body) -> None:
+        self.known: dict[Buffer, frozenset[Var]] = {}
+        stores = [(stmt, path) for stmt, path in placed(body) if isinstance(stmt, Store)]
+        for stmt, path in stores * 2:
+            around = [step for step in path if isinstance(step, For)]
+            deciding = (*expressions(stmt), *(step for step in path if isinstance(step, Expr)))
+            found = self.of(*deciding, *(end for loop in around for end in expressions(loop)))
+            if stmt.target.buffer in stmt.value.free:
+                found |= {loop.var for loop in around}
+            self.known[stmt.target.buffer] = found | self.known.get(stmt.target.buffer, frozenset())
+
+    def of(self, *values: Expr) -> frozenset[Var]:
+        symbols = (symbol for value in values for symbol in value.free)
+        return frozenset().union(*([s] if isinstance(s, Var) else self.known.get(s, ()) for s in symbols))
+
+
+def slope(index: Expr, var: Var, sizes: Estimates, influences: Influences) -> float | None:
+    """How much an index usually grows with a variable, looking through divisions, clamps and wrapping."""
+    total = 0.0
+    for atom, coefficient in linear(index).terms.items():
+        step: float | None = None
+        match atom:
+            case _ if var not in influences.of(atom):
+                continue
+            case Op("floordiv", (a, Const(int(by)))) if by > 0:
+                step = (inner := slope(a, var, sizes, influences)) and inner / by
+            case Op("mod" | "min" | "max", (a, b)) if not (var in influences.of(a) and var in influences.of(b)):
+                step = slope(a if var in influences.of(a) else b, var, sizes, influences)
+            case _ if is_static(atom) and (stride := linear(atom).stride(var)):
+                step = sizes.value(stride.expr)
+        if step is None:
+            return None
+        total += coefficient * step
+    return total
+
+
+def reference(
+    found: list[Access], band: Sequence[For], written: bool, sizes: Estimates, influences: Influences
+) -> Reference:
+    first = found[0]
+    around = [*band, *first.loops]
+    variables = [loop.var for loop in around]
+    axes, strides, row, affine, alignment, shift = [], dict.fromkeys(variables, 0), 1, True, 0, 0
+    for n, extent in reversed(list(enumerate(first.buffer.shape))):
+        index, steps = first.load.indices[n], dict[Var, float]()
+        affine &= index.free.isdisjoint(influences.known) and all(map(linear(index).stride, variables))
+        for var in variables:
+            step = slope(index, var, sizes, influences)
+            for loop in first.loops:  # which is taken to start where it last ended
+                if loop.var in index.free and var in influences.of(loop.start) and not is_static(loop.start):
+                    step = sizes.trips[loop.var] if step is not None and loop.var in linear(index).terms else None
+            if step != 0:
+                steps[var] = abs(step or SCATTERED)
+                strides[var] += int((step or SCATTERED) * row) or 1
+        offsets = [linear(access.load.indices[n]).const for access in found]
+        size = max(sizes.value(extent) or 1, 1)
+        axes.append((steps, max(offsets) - min(offsets), size))
+        if n == len(first.buffer.shape) - 1:
+            starts = [loop.start for loop in around if loop.var in steps]
+            varying = (sizes.alignment(start) for start in starts if not isinstance(start, Const))
+            alignment = gcd(sizes.alignment(extent) if n else 0, *varying)
+            shift = offsets[0] + sum(int(start.value) for start in starts if isinstance(start, Const))
+        row *= size
+    count, inner = len({access.load for access in found}), tuple(loop.var for loop in first.loops)
+    return Reference(first.buffer, tuple(axes), strides, inner, written, affine, alignment, count, shift)
