@@ -3,8 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
+from tkc.ir.analysis.accesses import accesses
 from tkc.ir.nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt, Store, Var
 from tkc.ir.plan import Atomic, Barrier, Function, Let, Plan, Sync
 from tkc.ir.types import BOOL, I32, U32, DType
@@ -54,6 +56,12 @@ def carrier(dtype: DType) -> DType:
     return dtype if dtype.bits >= 32 else U32.vector(dtype.lanes * dtype.bits // 32)
 
 
+def _joined(parts: Sequence[Expr]) -> Expr:
+    """Narrow elements in one word, the first lowest."""
+    fields = (apply("shl", cast(bitcast(x, unsigned(x.dtype)), U32), n * x.dtype.bits) for n, x in enumerate(parts))
+    return reduce(lambda word, field: apply("bitor", word, field), fields)
+
+
 class Printer(Statements):
     """Prints the functions of one plan."""
 
@@ -64,6 +72,7 @@ class Printer(Statements):
         self.tables: dict[Buffer, str] = {}
         self.globals: tuple[Buffer, ...] = ()
         self.fenced = False  # whether the function's threads talk through global memory
+        self.packed: set[Buffer] = set()  # a thread's arrays of narrow elements that only ever move as words
 
     @abstractmethod
     def source(self) -> Source: ...
@@ -113,6 +122,9 @@ class Printer(Statements):
         self.lines, self.taken, self.values, self.globals = [], set(), {}, function.buffers
         self.names = {buffer: self.name(buffer.name) for buffer in function.buffers}
         self.fenced = any(isinstance(s, Barrier) and s.fences_global for s in statements(function.body))
+        narrow = accesses(function.body, lambda b: b.scope == "local" and b.dtype.bits < 32)
+        split = {access.buffer for access in narrow if access.load.dtype.lanes * access.load.dtype.bits < 32}
+        self.packed = {access.buffer for access in narrow if self.target.kind == "gpu"} - split
         scalars = [Code(self.name(var.name), passed(var.dtype)) for var in function.scalars]
         self.values = {var: cast(code, var.dtype) for var, code in zip(function.scalars, scalars, strict=True)}
         return scalars
@@ -183,35 +195,39 @@ class Printer(Statements):
         return not self.is_private(access.buffer) and access.dtype.lanes * access.dtype.bits >= 32
 
     def copy(self, target: Load, source: Expr) -> None:
-        """Moves a vector: whole in global and shared memory, and by components in registers."""
+        """Moves a vector: whole in global and shared memory, and by words or components in registers."""
         assert isinstance(source, Load)
         dtype, lanes = stored(target.dtype), range(target.dtype.lanes)
         whole, each = carrier(dtype) if dtype.lanes * dtype.bits >= 32 else dtype, max(32 // dtype.bits, 1)
-        parts: list[Expr]
-        if self.moves_whole(source):
+
+        def word(load: Load, k: int) -> Code:
+            index = apply("floordiv", offset(position(load), k), each, exact=True)
+            return Code(f"{self.label(load.buffer)}[{self.code(index)}]", U32)
+
+        words: list[Expr] = []
+        if source.buffer in self.packed:
+            words = [word(source, k) for k in lanes[::each]]
+        elif self.moves_whole(source):
             vector = self.place(source.buffer, position(source), whole)
             if self.moves_whole(target):
                 return self.line(f"{self.place(target.buffer, position(target), whole)} = {vector};")
             vector = self.define(f"{source.buffer.name}_run", vector)
-            parts = [self.component(vector, k // each) if whole.lanes > 1 else vector for k in lanes]
-            if each > 1:
-                parts = [cast(apply("shr", parts[k], k % each * dtype.bits), dtype.scalar) for k in lanes]
-        else:
+            words = [self.component(vector, k) if whole.lanes > 1 else vector for k in range(whole.lanes)]
+        parts = words
+        if not words:
             parts = [self.read(source.buffer, offset(position(source), k), dtype.scalar) for k in lanes]
-        if not self.moves_whole(target):
-            for k in lanes:
+            words = parts if each == 1 else [_joined(parts[k : k + each]) for k in lanes[::each]]
+        elif each > 1:
+            parts = [cast(apply("shr", words[k // each], k % each * dtype.bits), dtype.scalar) for k in lanes]
+        if self.moves_whole(target):
+            value = self.pack(words, whole) if whole.lanes > 1 else self.code(words[0])
+            return self.line(f"{self.place(target.buffer, position(target), whole)} = {value};")
+        for k in lanes[::each] if target.buffer in self.packed else lanes:
+            if target.buffer in self.packed:
+                self.line(f"{word(target, k)} = {self.code(words[k // each])};")
+            else:
                 self.write(target.buffer, offset(position(target), k), parts[k])
-            return None
-        words = parts[::each]
-        if each > 1:
-            fields = [
-                apply("shl", cast(bitcast(parts[k], unsigned(dtype.scalar)), U32), k % each * dtype.bits) for k in lanes
-            ]
-            words = [fields[k] for k in lanes[::each]]
-            for k in range(1, each):
-                words = [apply("bitor", word, field) for word, field in zip(words, fields[k::each], strict=True)]
-        value = self.pack(words, whole) if whole.lanes > 1 else self.code(words[0])
-        return self.line(f"{self.place(target.buffer, position(target), whole)} = {value};")
+        return None
 
     def retry(self, stmt: Atomic) -> None:
         """An atomic update as a compare-and-swap loop."""
@@ -258,7 +274,8 @@ class Printer(Statements):
         if self.is_variable(buffer):
             self.line(f"{self.type(buffer.dtype)} {name}{f' = {self.code(zero)}' if stmt.zeroed else ''};")
             return
-        self.array(buffer, name)
+        words = (Const(extent(buffer) * buffer.dtype.bytes // 4, I32),)
+        self.array(replace(buffer, dtype=U32, shape=words) if buffer in self.packed else buffer, name)
         if stmt.zeroed:
             assert buffer.scope != "shared", "lowering fills shared memory, between barriers"
             i, size = Var("i", I32), extent(buffer)

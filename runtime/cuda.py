@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -151,6 +152,27 @@ class CudaDevice(StreamDevice):
         config = LaunchConfig((*grid, 1), (function.threads, 1, 1), dynamic, stream)
         pointer = ctypes.c_void_p.from_param
         return partial(_library().cuLaunchKernelEx, ctypes.byref(config), pointer(entry), pointer(parameters), None)
+
+    def record(self, steps: Callable[[int], list[Step]]) -> Step:
+        """A graph, whose launches follow each other sooner than a stream's, and cost the host next to nothing."""
+        driver = _driver()
+        with self.current():
+            stream = _number("StreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+            try:
+                _call("StreamBeginCapture", stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+                failed = next((status for step in steps(stream) if (status := step())), None)
+                graph = _call("StreamEndCapture", stream)
+            finally:
+                _call("StreamDestroy", stream)
+            try:
+                if failed:
+                    self.fail(failed)
+                ready = _number("GraphInstantiate", graph, 0)
+            finally:
+                _call("GraphDestroy", graph)
+        handle = ctypes.c_void_p(ready)
+        weakref.finalize(handle, _library().cuGraphExecDestroy, ctypes.c_void_p(ready)).atexit = False
+        return partial(_library().cuGraphLaunch, handle, None)
 
     def fail(self, status: object) -> None:
         raise DeviceError(f"{self}: a launch failed: {_driver().CUresult(status).name}")

@@ -16,6 +16,8 @@ from .device import Batch, Binary, Clear, Code, Command, Device, Program, Slot, 
 from .memory import Handle, HostArray
 
 Step = Callable[[], object]  # a driver call with its arguments bound, which gives a false value if it succeeds
+WORTH_RECORDING = 4  # commands
+RECORDINGS = 16  # of one batch
 
 
 class StreamDevice(Device):
@@ -60,6 +62,10 @@ class StreamDevice(Device):
     @abstractmethod
     def fail(self, status: object) -> None:
         """Raises the `DeviceError` for what a step gave."""
+
+    def record(self, steps: Callable[[int], list[Step]]) -> Step | None:
+        """One step on the default stream that repeats others as they are now, if the back end can make it."""
+        return None
 
     @cached_property
     def retired(self) -> list[int]:
@@ -166,7 +172,19 @@ class StreamProgram(Program):
             entry, function = self.entries[command.function], self.functions[command.function]
             return device.launcher(entry, function, command.grid, parameters, stream)
 
+        def steps_on(stream: int) -> list[Step]:
+            return [step(*pair, stream) for pair in zip(commands, map(ctypes.addressof, pointers), strict=True)]
+
         streams: dict[int, list[Step]] = {}
+        recordings: dict[bytes, Step | None] = {}  # by the arguments, once they have come twice
+        long = len(commands) >= WORTH_RECORDING
+
+        def recorded() -> list[Step] | None:
+            if (key := bytes(block)) in recordings:
+                recordings[key] = recordings[key] or device.record(steps_on)
+            elif len(recordings) >= RECORDINGS:
+                return None
+            return [replay] if (replay := recordings.setdefault(key, None)) else None
 
         def batch(*arguments: object) -> None:
             pack(block, start, *arguments[:count])
@@ -175,8 +193,9 @@ class StreamProgram(Program):
                     self.finalizer.detach()
                 if len(streams) > 64:
                     streams.clear()
-                pairs = zip(commands, map(ctypes.addressof, pointers), strict=True)
-                steps = streams[device.stream] = [step(*pair, device.stream) for pair in pairs]
+                steps = streams[device.stream] = steps_on(device.stream)
+            if long and not device.stream:
+                steps = recorded() or steps
             for launch in steps:
                 if launch():
                     with device.current():

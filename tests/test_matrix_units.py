@@ -61,6 +61,11 @@ kernel short_sum(A: T[M, K], B: T[K, N], out C: R[M, N]):
     for i, j, k in grid(M, N, K - 1):
         C[i, j] += A[i, k] * B[k, j]
 
+kernel causal(A: T[M, K], B: T[K, N], out C: R[M, N]):
+    for i, j, k in grid(M, N, K):
+        if k <= i:
+            C[i, j] += A[i, k] * B[k, j]
+
 kernel triangle(A: T[M, K], B: T[K, N], inout C: R[M, N]):
     for i, j, k in grid(M, N, K):
         if j <= i:
@@ -211,8 +216,9 @@ def test_a_sum_that_stops_short_of_its_tensors_leaves_out_the_rest():
 def test_a_guard_that_zeros_cannot_replace_is_refused_for_floats_only():
     check("sm_80", "guarded_conv", 4, 16, 16, unit=False)
     check("sm_80", "guarded_conv", 4, 16, 16, t="i8")
+    check("gfx1100", "triangle", 40, 40, 24, FOUNDING.format(kernel="triangle"))  # which only spares whole sums
     with pytest.raises(tkc.CompileError, match="cannot skip the products"):
-        compiled(FOUNDING.format(kernel="triangle"), "triangle", target_for("hip"), {})
+        compiled(FOUNDING.format(kernel="causal"), "causal", target_for("hip"), {})
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_vec4_moves_four_columns_at_a_time():
     function = lowered("vec4", "glsl", M=64, N=64, K=64)
     assert function.threads == 2 * 8
     lanes = {name: {access.load.dtype.lanes for access in touching(function.body, name)} for name in "ABC"}
-    assert lanes == {"A": {1}, "B": {4}, "C": {4}}
+    assert lanes == {"A": {4}, "B": {4}, "C": {4}}
     (load,) = touching(function.body, "B")
     assert [(loop.kind, loop.stop.value) for loop in load.loops] == [("serial", 16), ("unroll", 4)]
 

@@ -93,7 +93,7 @@ class MatrixTiles:
     def options(self) -> Iterator[Callable[[Script], None]]:
         tiles = [*product((16, 32, 64), (16, 32, 64)), (64, 128), (64, 192), (64, 256), (128, 64), (128, 128)]
         chunks = [size // self.operands[0].dtype.bytes for size in (32, 64, 128)]
-        stages = (2, 3, 4, 5) if nvidia_generation(self.target) else (1, 2)
+        stages = (1, 2, 3, 4, 5) if nvidia_generation(self.target) else (1, 2)
         groups = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (2, 4), (4, 2)]
         costs = {t: self.cost(t) for t in (Tiling(*point) for point in product(groups, tiles, chunks, stages))}
         for tiling in sorted((t for t in costs if costs[t] < inf), key=costs.__getitem__):
@@ -107,29 +107,28 @@ class MatrixTiles:
         (rows, columns), groups = tiling.block, prod(tiling.groups)
         threads, sums = groups * unit.lanes, prod(tiling.tile) // unit.lanes
         step = (rows + columns) * tiling.chunk * size
-        background = nvidia_generation(target) and tiling.stages > 2 and all(self._aligned(x) for x in self.operands)
+        background = nvidia_generation(target) and tiling.stages > 1 and all(self._aligned(x) for x in self.operands)
         shared = tiling.stages * step
         if unit.opaque:
             shared += tiling.stages * 16 * max(rows + columns, 2 * tiling.chunk) + 8 * groups * unit.count * unit.lanes
-        held = (0 if background or tiling.stages == 1 else step / threads / 4) + sum(
-            tiling.tile
-        ) * unit.held * size / 64
+        held = (0 if background else step / threads / 4) + sum(tiling.tile) * unit.held * size / 64
         registers = sums + held + 40
-        limit = min(250, 65536 // threads) if target.vendor == "nvidia" else 230
+        limit = min(250, 65536 // threads) if target.vendor == "nvidia" else 175  # other compilers hoist more
         if threads > target.max_threads or shared > target.shared_bytes or sums > MOST_SUMS or registers > limit:
-            return inf
-        if tiling.stages > 2 and not background:
             return inf
         batch = nest.points // prod(self.extents)
         blocks = batch * prod(ceil(n / each) for n, each in zip(self.extents, tiling.block, strict=True))
         steps = prod(map(nest.trips, self.depth[:-1])) * ceil(nest.trips(self.depth[-1]) / tiling.chunk)
+        if tiling.stages > (max(steps, 2) if background else 2):
+            return inf
         turns = ceil(blocks / target.units)
         pool = 227 << 10 if target.vendor == "nvidia" else 64 << 10
         resident = max(1, min(turns, pool // (shared + 1024), int(65536 // (registers * threads))))
         rate = (4096 if unit.asynchronous else 2560 if target.vendor == "nvidia" else 1024) // size
         multiplying = rows * columns * tiling.chunk / rate / min(1, resident * threads / 128)
         reading = (groups * sum(tiling.tile) * tiling.chunk * size + step) / 128
-        waiting = (60 + 900 / (tiling.stages - unit.asynchronous * background) ** 3) / resident
+        early = max(tiling.stages - 1 - unit.asynchronous, 0.5) if background else 0.4 + 0.1 * tiling.stages  # steps
+        waiting = (60 + 150 / early**2) / resident**0.5
         each = (multiplying**4 + reading**4 + (step / 56) ** 4) ** 0.25 + waiting
         return float(turns * (steps * each + (2500 + rows * columns / 6) / resident**0.5))
 
@@ -159,8 +158,7 @@ class MatrixTiles:
         for buffer in dict[Buffer, None].fromkeys(load.buffer for load in self.operands):
             script.stage(buffer, steps, "shared")
         script.add("tensorize", *tile)
-        if tiling.stages > 1:
-            script.add("pipeline", steps, tiling.stages)
+        script.add("pipeline", steps, tiling.stages)
 
 
 def _last_written(nest: Nest) -> Var | None:

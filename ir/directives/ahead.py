@@ -19,7 +19,7 @@ def run_ahead(loop: For, facts: Facts, copying: Sequence[bool], depth: int, targ
     """A loop that starts the first copies, and one whose iterations each start a later one; if the copies suit."""
     work = [stmt for stmt in loop.body if not isinstance(stmt, Alloc)]
     count = sum(copying)
-    if depth < 3 or nvidia_generation(target) < 80 or loop.kind != "serial" or breaks(loop.body):
+    if depth < 2 or nvidia_generation(target) < 80 or loop.kind != "serial" or breaks(loop.body):
         return None
     if not all(copying[:count]) or not reads(work[:count]).isdisjoint(writes(work)):
         return None
@@ -37,7 +37,7 @@ def run_ahead(loop: For, facts: Facts, copying: Sequence[bool], depth: int, targ
 
     body = redirect(tuple(stmt for stmt in loop.body if not isinstance(stmt, Alloc)), rotating, rotate)
     units = (found.unit(target) for found, _ in contractions(body))
-    lag = depth - 1 - any(unit and unit.asynchronous for unit in units)  # which still reads the tile before
+    lag = max(depth - 1 - any(unit and unit.asynchronous for unit in units), 1)  # which still reads the tile before
     phases = (
         For(loop.var, ZERO, Const(lag), (copies(0),), span=loop.span, ahead=lag),
         For(loop.var, ZERO, loop.stop, (copies(lag), *body[count:]), span=loop.span, ahead=lag),

@@ -329,8 +329,10 @@ class Scheduling:
                 return (loop,)
             if isinstance(stages, int) and (ahead := run_ahead(loop, facts, copying(loop), stages, self.target)):
                 return ahead
-            levels = [0 if copy else stages - 1 for copy in copying(loop)] if isinstance(stages, int) else stages
-            body, buffers = pipeline(loop, facts, levels, self._temporary(loop.var))
+            levels = (
+                [0 if copy else max(stages - 1, 1) for copy in copying(loop)] if isinstance(stages, int) else stages
+            )
+            body, buffers = pipeline(loop, facts, levels, self._temporary(loop.var), stages != 1)
             rotated.update(buffers)
             return body
 

@@ -15,11 +15,12 @@ from .refusal import Dependence, Refusal
 
 
 def pipeline(
-    loop: For, facts: Facts, stages: Sequence[int], temporary: set[Buffer]
+    loop: For, facts: Facts, stages: Sequence[int], temporary: set[Buffer], rotate: bool = True
 ) -> tuple[Body, dict[Buffer, Buffer]]:
     """Gives a prologue, a steady loop and an epilogue, and the `temporary` buffers that now rotate.
 
-    `temporary` buffers are declared outside the loop but used only in it.
+    `temporary` buffers are declared outside the loop but used only in it. Without `rotate`, copies into
+    shared memory wait in registers until their one buffer is free.
     """
     name = loop.var.name
     if loop.kind not in ("serial", "unroll"):
@@ -38,7 +39,9 @@ def pipeline(
     for buffer in writes(work):
         levels = [stage for stage, stmt in zip(stages, work, strict=True) if buffer in uses((stmt,))]
         if max(levels) > min(levels) and (buffer in own or (buffer in temporary and _renewed(buffer, work))):
-            rotating[buffer] = replace(buffer, shape=(Const(max(levels) - min(levels) + 1), *buffer.shape))
+            rotating[buffer] = replace(
+                buffer, shape=(Const(max(levels) - min(levels) + 1 if rotate else 1), *buffer.shape)
+            )
     for n, late in enumerate(work):
         for stage, early in zip(stages[n + 1 :], work[n + 1 :], strict=True):
             if stage < stages[n] and (both := writes([late]) & uses((early,)) | writes([early]) & reads([late])):
@@ -57,15 +60,18 @@ def pipeline(
     ):
         raise Dependence(f"cannot pipeline {name}", conflict)
 
-    def rotate(load: Load) -> Load:
+    def turn(load: Load) -> Load:
         buffer = rotating[load.buffer]
         return replace(load, buffer=buffer, indices=(loop.var % buffer.shape[0], *load.indices))
 
     now: list[Stmt] = []
     last: list[Stmt] = []
-    for stage, stmt in zip(stages, redirect(work, rotating, rotate), strict=True):
+    for stage, stmt in zip(stages, redirect(work, rotating, turn), strict=True):
         due = [loop.var >= stage, loop.var - stage < loop.stop]
-        for part, queue in zip(_prefetched((stmt,), rotating), (now, last), strict=True):
+        halves = _prefetched((stmt,), rotating)
+        if not rotate and stage < lag and not halves[1]:
+            raise Refusal(f"cannot pipeline {name} with one buffer: only copies into shared memory can wait")
+        for part, queue in zip(halves, (now, last), strict=True):
             declarations = tuple(s for s in part if isinstance(s, Alloc))
             part = substitute_in(part[len(declarations) :], {loop.var: loop.var - stage})
             queue += declarations + guarded(due, part)

@@ -6,6 +6,7 @@ both operands: a zero in one alone would turn the other's infinity into NaN.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,11 +14,11 @@ from ..analysis.accesses import accesses, accesses_to, map_loops, nest, placed
 from ..analysis.reductions import Update, reduction_in
 from ..build import all_of, cast, conjuncts, guarded, select, within, zero
 from ..facts import Facts, Path, extent_of
-from ..nodes import Body, Const, Expr, For, If, Load, Op, Stmt, Store, Var
+from ..nodes import Body, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var
 from ..simplify import from_zero, holds, simplify
 from ..target import Target
 from ..units import DEPTH, MATRIX_AXES, Unit, unit_for
-from ..walk import declared, is_static, loops, substitute
+from ..walk import declared, is_static, loops, statements, substitute, transform
 from .bind import mark
 from .refusal import Refusal
 from .reorder import sink_all
@@ -162,6 +163,15 @@ class Tensorizing:
                 return False
             return sum(access.write for access in accesses_to(value.buffer, body)) == 1
 
+        spared: dict[Buffer, set[Expr]] = defaultdict(set)  # of each tile of sums, the guards of cells never read
+
+        def start_whole(stmt: Stmt) -> Body:
+            stores = [s for s in statements([stmt]) if not isinstance(s, For | If)]
+            match stmt, stores:
+                case If(condition, yes, ()), [Store(Load(buffer), Const())]:
+                    return guarded((part for part in conjuncts(condition) if part not in spared[buffer]), yes)
+            return (stmt,)
+
         def change(loop: For, outside: Facts) -> Body:
             product = Contraction.at(loop)
             assert product
@@ -178,6 +188,7 @@ class Tensorizing:
             for guard in (guard for guard in product.guards if guard not in around):
                 sides = [n for n in (0, 1) if is_static(guard) and product.loops[1 - n].var not in guard.free]
                 if is_static(guard) and _unread(product, guard, body, facts):
+                    spared[cell.buffer].add(guard)
                     sides = [n for n in sides if not _safe(product.factors[n].value, here)]
                 elif len(sides) < (2 if cell.dtype.is_float and not self.finite else 1):
                     raise Refusal(
@@ -195,7 +206,7 @@ class Tensorizing:
             update = Store(cell, cell + cast(a, cell.dtype) * cast(b, cell.dtype))
             return guarded(around, nest(product.loops, (update,)))
 
-        return map_loops(body, facts, chosen, change) if self.depth else body
+        return transform(map_loops(body, facts, chosen, change), start_whole) if self.depth else body
 
 
 def _safe(value: Expr, facts: Facts) -> bool:

@@ -48,6 +48,8 @@ class Member:
         moving = [loop for loop in tile if loop.var in near.expr.free]
         if not is_static(form.expr) or reach > LARGEST or prod(extent_of(loop) or 1 for loop in moving) > LARGEST:
             return None
+        if any(loop.var in (form - near).expr.free for loop in moving):
+            return None
         offsets = set()
         for point in combinations(*(range(extent_of(loop) or 1) for loop in moving)):
             values = {loop.var: value for loop, value in zip(moving, point, strict=True)}

@@ -18,23 +18,30 @@ from .versions import communicates
 
 
 def vector_copies(body: Body, facts: Facts, target: Target) -> Body:
-    written = writes(body)
+    written, own = writes(body), declared(body)
+    narrow = accesses(body, lambda buffer: buffer.scope == "local" and buffer.dtype.bits < 32 and buffer in own)
+    passing = {a.buffer for a in narrow} - {a.buffer for a in narrow if not _is_plain_copy(a)}
     return map_loops(
         body,
         facts,
         lambda loop: loop.kind == "vectorize" and not communicates(loop),
-        lambda loop, here: _widen(loop, here, target, written),
+        lambda loop, here: _widen(loop, here, target, written, passing),
     )
 
 
-def _widen(loop: For, facts: Facts, target: Target, written: set[Buffer]) -> Body:
+def _is_plain_copy(access: Access) -> bool:
+    """Whether a vector only passes through an array, which can then hold it as whole words."""
+    plain = isinstance(access.stmt, Store) and isinstance(access.stmt.value, Load | Const)
+    return plain and bool(access.loops) and access.loops[-1].kind == "vectorize"
+
+
+def _widen(loop: For, facts: Facts, target: Target, written: set[Buffer], passing: set[Buffer]) -> Body:
     lane, count, inside = loop.var, extent_of(loop) or 1, facts.inside(loop)
     changing = writes(loop.body) | declared(loop.body) | {inner.var for inner in loops(loop.body)}
     groups: dict[Load, list[Access]] = defaultdict(list)
-    for access in accesses(
-        loop.body, lambda buffer: buffer.scope not in ("local", "constant") and buffer not in declared(loop.body)
-    ):
-        groups[access.load].append(access)
+    for access in accesses(loop.body, lambda buffer: buffer.scope not in ("local", "constant") or buffer in passing):
+        if access.buffer not in declared(loop.body):
+            groups[access.load].append(access)
     before: Body = ()
     after: Body = ()
     held: dict[Load, Load] = {}

@@ -44,11 +44,11 @@ def log():
         ctypes.c_void_p.in_dll(LIBRARY, name).value = None
 
 
-def scale(device, shared_bytes=0):
+def scale(device, shared_bytes=0, times=1):
     n, a = Var("N"), Var("a", F32)
     y = Buffer("Y", F32, (n,), "global")
     function = Function("scale", (y,), frozenset([y]), (Var("n", I32), Var("a", F32)), 64, shared_bytes, ())
-    steps = Fill(y), Launch(function, (n, Const(2)), (n - 1, a))
+    steps = Fill(y), *[Launch(function, (n, Const(2)), (n - 1, a))] * times
     params = Param("Y", y, "inout"), Param("a", a, "scalar")
     plan = Plan("scale", device.target, params, (n,), (), (), None, (), (function,), steps)
     code = Code((SOURCE,), ("scale",), (), frozenset())
@@ -73,6 +73,15 @@ def test_launch(log, name, shared, dynamic):
         batch(y.handle, -2.0)
     assert log == [([5, 2, 1], [64, 1, 1], dynamic, s, [y.handle, 4, a]) for s, a in [(0, 1.5), (77, -2.0)]]
     assert not device.array(y).numpy().any()
+
+
+def test_many_launches_become_a_graph_once_their_arguments_repeat(log):
+    device, replayed = tkc.device("cuda"), ctypes.c_int.in_dll(LIBRARY, "replayed")
+    y, batch = device.empty(5), scale(device, times=6)
+    for a in (1.0, 2.0, 2.0, 2.0, 3.0):
+        batch(y.handle, a)
+    assert [(stream, values[2]) for *_, stream, values in log[::6]] == [(0, 1.0), (0, 2.0), (99, 2.0), (0, 3.0)]
+    assert replayed.value == 12
 
 
 def test_a_new_thread_needs_no_context(log):

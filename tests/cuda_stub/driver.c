@@ -79,10 +79,24 @@ int cuFuncSetAttribute(Function *function, int attribute, int value) {
     return attribute == 8 ? function->dynamic_bytes = value, OK : INVALID_VALUE;
 }
 
+// A graph only counts the launches that were captured, and adds them to `replayed` when it runs.
+static long captured;
+int replayed;
+int cuStreamCreate(long *stream, unsigned flags) { IN_CONTEXT; return *stream = 99, OK; }
+int cuStreamDestroy(long stream) { return OK; }
+int cuStreamBeginCapture(long stream, int mode) { return captured = 0, stream ? OK : INVALID_VALUE; }
+int cuStreamEndCapture(long stream, long *graph) { return *graph = captured, OK; }
+int cuGraphInstantiate(long *ready, long graph, unsigned long long flags) { return *ready = graph, OK; }
+int cuGraphInstantiateWithFlags(long *ready, long graph, unsigned long long flags) { return *ready = graph, OK; }
+int cuGraphDestroy(long graph) { return OK; }
+int cuGraphExecDestroy(long ready) { return OK; }
+int cuGraphLaunch(long ready, void *stream) { IN_CONTEXT; return replayed += ready, OK; }
+
 int cuLaunchKernelEx(const Config *config, Function *function, void **parameters, void **extra) {
     IN_CONTEXT;
     if (function->context != contexts[top]) return INVALID_HANDLE;
     if (extra || config->attribute_count || config->shared_bytes > function->dynamic_bytes) return INVALID_VALUE;
+    captured += config->stream == (void *)99;
     if (on_launch) on_launch(config, parameters);
     return OK;
 }
