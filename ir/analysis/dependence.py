@@ -165,10 +165,10 @@ def _equal(a: Access, b: Access, loop: For, facts: Facts, written: Collection[Bu
                 equal.add(digit)
                 pending.append((x - part, y - part))
                 for whole, by in [term.operands for term in equal - joined if getattr(term, "op", "") == "mod"]:
-                    if whole // by in equal | _nested(equal) and by.free.isdisjoint(changing):
-                        if facts.along(a.path).nonnegative(linear(by) - 1):
-                            joined.add(whole % by)
-                            pending.append((linear(whole), linear(whole)))
+                    paired = whole // by in equal | _nested(equal) and by.free.isdisjoint(changing)
+                    if paired and facts.along(a.path).nonnegative(linear(by) - 1):
+                        joined.add(whole % by)
+                        pending.append((linear(whole), linear(whole)))
                 break
     return equal
 

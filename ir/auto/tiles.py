@@ -76,9 +76,9 @@ def arithmetic(nest: Nest, tile: Mapping[Var, int]) -> float:
 def align_stores(nest: Nest, lane: Var, script: Script) -> None:
     """Starts the lanes' loop where a row of the result starts, if it is only a few elements into it."""
     stores = [ref for ref in nest.references if ref.written and ref.affine and ref.strides[lane] == 1]
-    if stores and (early := stores[0].shift % gcd(stores[0].alignment, 16)) and early * 16 <= nest.trips(lane):
-        if all(loop.kind == "serial" for loop in nest.band):
-            script.add("pad", lane, early)
+    early = stores[0].shift % gcd(stores[0].alignment, 16) if stores else 0
+    if 0 < early * 16 <= nest.trips(lane) and all(loop.kind == "serial" for loop in nest.band):
+        script.add("pad", lane, early)
 
 
 def border_share(nest: Nest, tile: Mapping[Var, int]) -> float:
