@@ -92,7 +92,8 @@ def tolerances(kernel: Kernel, values: Mapping[str, Number], dtype: DType) -> tu
 def _differing(got: HostArray, wanted: HostArray, relative: float) -> HostArray:
     if got.dtype.kind in "biu":
         return np.asarray(got != wanted)
-    a, b = (x.astype(np.float64 if x.itemsize == 8 else np.float32, copy=False) for x in (got, wanted))
+    wide: type[np.floating] = np.float64 if wanted.itemsize == 8 else np.float32
+    a, b = got.astype(wide, copy=False), wanted.astype(wide, copy=False)
     finite = np.abs(b[np.isfinite(b)])
     floor = relative * float(finite.mean(dtype=np.float64)) if finite.size else 0.0
     subnormal = 2.0 ** (-1022 if b.itemsize == 8 else -126)  # these may be flushed
