@@ -138,7 +138,8 @@ class GpuTiles:
         for buffer in dict.fromkeys([*accumulated(nest), *summed, *self._held(tiling, streaming=False)]):
             script.stage(buffer, thread, "local")
         stretch = arithmetic(nest, tiling.cells) / prod(map(nest.trips, inner.rolled))
-        unrolled = max((n for n in (1, 2, 4, 8, 16) if n * stretch <= LONGEST_BODY / 2), default=1)
+        longest = LONGEST_BODY / (2 if self.target.vendor == "nvidia" else 8)  # other compilers hoist until they spill
+        unrolled = max((n for n in (1, 2, 4, 8, 16) if n * stretch <= longest), default=1)
         if not inner.long or breaks(inner.long.body):
             for buffer in dict.fromkeys(ref.buffer for ref in tiling.staged):
                 script.stage(buffer, blocks[-1], "shared")

@@ -92,7 +92,10 @@ class MatrixTiles:
 
     def options(self) -> Iterator[Callable[[Script], None]]:
         tiles = [*product((16, 32, 64), (16, 32, 64)), (64, 128), (64, 192), (64, 256), (128, 64), (128, 128)]
-        chunks = [size // self.operands[0].dtype.bytes for size in (32, 64, 128)]
+        depths = (
+            (32, 64, 128) if self.target.language != "hip" else (32, 64)
+        )  # HIP loads a whole chunk's fragments early
+        chunks = [size // self.operands[0].dtype.bytes for size in depths]
         stages = (1, 2, 3, 4, 5) if nvidia_generation(self.target) else (1, 2)
         groups = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (2, 4), (4, 2)]
         costs = {t: self.cost(t) for t in (Tiling(*point) for point in product(groups, tiles, chunks, stages))}
