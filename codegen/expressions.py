@@ -231,7 +231,8 @@ class Expressions(ABC):
                 return self.bitcast(args[0], dtype)
             case "select":
                 condition, yes, no = map(self.code, args)
-                return Code(f"{self.mask(condition, dtype).at(OR)} ? {yes.at(OR)} : {no}", dtype, CHOICE)
+                test = self.mask(condition, dtype)  # Clang warns of a bare `a & b ? ...`, even when told not to
+                return Code(f"{test.at(UNARY if test.precedence == BITS else OR)} ? {yes.at(OR)} : {no}", dtype, CHOICE)
         operand = args[0].dtype
         if operand.kind == "bool" and op in _LOGICAL:
             return Op(_LOGICAL[op], args, dtype)

@@ -12,6 +12,7 @@ from ..directives.bind import is_block, is_thread
 from ..directives.producers import inline, producer_of
 from ..directives.refusal import Refusal
 from ..errors import CompileError
+from ..linear import linear
 from ..nodes import Alloc, Body, Buffer, Const, For, Op, Stmt, Store, Var
 from ..schedule import Directive
 from ..walk import declared, expressions, is_static, loops, statements, uses
@@ -185,9 +186,10 @@ class Arrangement:
             buffer
         )
         cost = sizes.work(producer.body)
+        even = all(linear(index).stride(x.var) for a in read for index in a.load.indices for x in a.loops)  # a window
         if repeats <= 1.05 or (len(producer.body) == 1 and not any(loops(producer.body)) and repeats <= 3):
             self.attempt(Move("inline", (buffer,)))
-        elif repeats * cost <= CHEAP and all(sizes.exact(loop.stop - loop.start) for loop in loops(producer.body)):
+        elif even and repeats * cost <= CHEAP and all(sizes.exact(x.stop - x.start) for x in loops(producer.body)):
             self.fused.append(buffer)
 
     def _runs(self, around: list[For]) -> int:

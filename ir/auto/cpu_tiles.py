@@ -102,6 +102,7 @@ class CpuTiles:
                 streamed += (
                     elements * ref.bytes * (1 + 32 / (run * ref.bytes) * (stride != 1)) / 16
                     + max(elements / run - 12, 0) * 4
+                    + max(elements / run - 2, 0) * 8 * (ref.written and stride == 1 and not nest.hot)  # rows at once
                 )
         registers = (nest.state * area if inner.long or nest.fused else area) + sum(sorted(operands)[:-1]) + 2
         stretch = (work + loading) / turns
