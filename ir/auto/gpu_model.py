@@ -142,4 +142,6 @@ def cycles(tiling: Tiling, target: Target) -> float:
     moving *= 1 + 0.3 * resident / turns + max(0, 24 - busy) / 150 * (not tiling.chunked)
     combining = 3 * LAUNCH + nest.points * tiling.parts * nest.state * 10 / CACHE_RATE / target.units + 8 * tiling.parts
     doubts = stretch / 20000 + 0.03 * (size > 256 or size < 64) + 0.01 * (tiling.chunk != 16 and not tiling.chunked)
+    reused = (ref for ref in nest.references if inner.streams(ref) and ref.affine and ref not in tiling.staged)
+    doubts += 0.15 * any(count > 1 and not ref.strides[var] for ref in reused for var, count in tiling.threads.items())
     return (_busiest(compute, moving) + combining * (tiling.parts > 1)) * (1 + doubts)
