@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from functools import partial
 
+from ..walk import loops
 from .cpu_tiles import TASK, cpu_lanes
 from .rows import Rows
 from .script import Option, Script
+
+CHAINS = 4  # vectors of partial results that a reduction takes in turns, to hide the latency of each
 
 
 class CpuRows(Rows):
@@ -41,9 +44,12 @@ class CpuRows(Rows):
                 script.mark(variables[0], "block.x")
                 continue
             share = 1 << max(sweep.trips * nest.points // (8 * units * lanes), 1).bit_length() - 1 if spread else 1
-            parts = script.split(var, "b" if spread else "o", s=min(share, 1 << 20), i=lanes)
-            if "i" in parts:
-                script.add("vectorize", parts["i"])
+            plain = sweep.found.kind == "reduction" and not sweep.found.ties and not any(loops(sweep.loops[-1].body))
+            chains = max(CHAINS // rows, 1) if plain and lanes > 1 and sweep.trips >= 8 * CHAINS * lanes else 1
+            steps = min(max(share // chains, 1), 1 << 20)
+            parts = script.split(var, "b" if spread else "o", s=steps, v=chains, i=lanes)
+            script.mark(parts.get("v"), "vthread")
+            script.mark(parts.get("i"), "vectorize")
             if spread:
                 script.add("bind", parts["b"], "block.x")
                 for bins in sorted(sweep.found.scatters, key=lambda buffer: buffer.name):

@@ -35,7 +35,9 @@ class CpuTiles:
     def options(self) -> Iterator[Callable[[Script], None]]:
         nest, count = self.nest, len(self.axes)
         most = {var: 1 if var in nest.irregular else 16 for var in self.axes}
-        ladders = [ladder(ceil(nest.trips(self.axes[0]) / self.lanes), min(most[self.axes[0]], 8), True, (3,))]
+        across = ceil(nest.trips(self.axes[0]) / self.lanes)
+        counts = ladder(across, min(most[self.axes[0]], 8), True, (3,))
+        ladders = [[n for n in counts if n in (1, across) or n * self.target.vector_bytes % 64 == 0]]  # cache lines
         ladders += [ladder(nest.trips(x), most[x.var], nest.exact(x) is not None, (3, 6, 12)) for x in self.loops[1:]]
         ladders.append(list(range(len(self.inners) if nest.fused else 1, len(self.inners) + 1)))
         starts = [(*(*tile, *[1] * count)[:count], depth) for tile in ((1,), (4, 6)) for depth in {1, len(self.inners)}]
@@ -104,7 +106,10 @@ class CpuTiles:
                     + max(elements / run - 12, 0) * 4
                     + max(elements / run - 2, 0) * 8 * (ref.written and stride == 1 and not nest.hot)  # rows at once
                 )
-        registers = (nest.state * area if inner.long or nest.fused else area) + sum(sorted(operands)[:-1]) + 2
+        registers = (nest.state * area if inner.long or nest.fused else area) + sum(sorted(operands)[:-1])
+        registers += (
+            2 if work <= 1.3 * area * prod(map(nest.trips, nest.hot)) else 4
+        )  # a multiply-add needs no temporary
         stretch = (work + loading) / turns
         if area > 1 and (registers > 2 * available or stretch > LONGEST_BODY * 2):
             return inf

@@ -111,7 +111,9 @@ def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Targe
     for reduction, stmt in (member for members in groups.values() for member in members):
         path = paths[id(stmt)]
         cells = Access(reduction.cells[0], True, path, stmt, 0)
-        visited = footprint(cells, frozenset().union(*(cell.free for cell in reduction.cells)))
+        apart = (x.var for x in paths[id(loop)] if isinstance(x, For) and x.kind == "vthread")  # each has its own
+        indexing = frozenset[object](apart if isinstance(reduction, Update) and loop.kind == "vectorize" else ())
+        visited = footprint(cells, indexing.union(*(cell.free for cell in reduction.cells)))
         axes = _storage_order([step for step in visited if isinstance(step, For)])
         extents = [
             largest_extent(axis, facts.along(path[: [step is axis for step in path].index(True)])) for axis in axes
