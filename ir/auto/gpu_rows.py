@@ -22,13 +22,14 @@ class GpuRows(Rows):
         vectors, most = max(self.longest // vector, 1), min(self.target.max_threads, 1024)
         busy = self.target.units * 1024 / self.nest.points  # lanes a row at which the device is full
         lanes = min(512 if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, busy), 1))
+        lanes = lanes if self._together else max(lanes, min(32, self.longest))  # a row has its block to itself
         wanted = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
         if columns := self._columns():
             for count, threads, depth in combinations(columns, (1024, 512, 256), (8, 4, 16)):
                 deep = min(max(min(threads, most) // count, 1), 1 << max(self.longest // 4, 1).bit_length() - 1)
                 yield partial(self._write, deep, deep * count, depth, True)
         choices = combinations(
-            [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * vectors] or [1], (128, 256, 64), (4, 8, 2, 16)
+            [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * max(vectors, lanes)] or [1], (128, 256, 64), (4, 8, 2, 16)
         )
 
         def distance(choice: tuple[int, ...]) -> float:
