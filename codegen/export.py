@@ -10,7 +10,6 @@ from tkc.ir.printer import show
 
 from . import emit
 from .cuda import dynamic_shared_bytes
-from .glsl import bindings
 from .host import Host, c_string, without_strings
 from .library import helpers, render
 from .manifest import VERSION, Describer, scalar_offsets
@@ -57,7 +56,7 @@ def export(plans: Sequence[Plan], name: str, compile_unit: Compiler) -> dict[str
                 "entry": entry,
                 "threads": function.threads,
                 "shared": dynamic_shared_bytes(function, target),
-                "bindings": [bindings(plan).index(buffer) for buffer in function.buffers],
+                "bindings": [plan.buffers.index(buffer) for buffer in function.buffers],
                 "sizes": [passed(var.dtype).bytes for var in function.scalars],
                 "offsets": scalar_offsets(function),
             }
@@ -80,7 +79,7 @@ def export(plans: Sequence[Plan], name: str, compile_unit: Compiler) -> dict[str
         "functions": functions,
         "kernels": kernels,
         "slots": slots,
-        "most_bindings": max(1, *(len(bindings(plan)) for plan in plans)),
+        "most_bindings": max(1, *(len(plan.buffers) for plan in plans)),
         "most_scalars": max((len(function.scalars) for function in numbers), default=0),
         "most_threads": max([1, *(function.threads for function in numbers)]),
         "most_shared": max([1, *(function.shared_bytes for function in numbers)]),

@@ -55,12 +55,6 @@ _USES = [
 ]
 
 
-def bindings(plan: Plan) -> tuple[Buffer, ...]:
-    """The plan's buffers, in the order of their binding numbers."""
-    tensors = (param.symbol for param in plan.params if isinstance(param.symbol, Buffer))
-    return (*tensors, *plan.scratch, *([plan.error] if plan.error else []))
-
-
 def _terms(index: Expr, scale: int = 1) -> Iterator[tuple[Expr | None, int]]:
     """An index as a sum of multiples. Its constants are multiples of `None`."""
     match index:
@@ -282,7 +276,7 @@ class Glsl(Printer):
         lines = []
         for buffer in function.buffers:
             views = {dtype: name for (viewed, dtype), name in self.views.items() if viewed is buffer}
-            number = bindings(self.plan).index(buffer)
+            number = self.plan.buffers.index(buffer)
             if buffer not in function.written:
                 qualifiers = "restrict readonly "
             else:

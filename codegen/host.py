@@ -4,13 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tkc.ir.nodes import Buffer, Const, Expr, Load, Require, Stmt, Var
+from tkc.ir.nodes import Buffer, Const, Expr, Load, Require, Stmt, Var, tensors_of
 from tkc.ir.plan import Fill, Function, Launch, Plan, Read
 from tkc.ir.types import BOOL, DTYPES, I64, DType
 
 from .cuda import CUDA
 from .expressions import Code, apply, cast
-from .glsl import bindings
 from .statements import Statements, passed
 
 C = replace(
@@ -37,8 +36,7 @@ def without_strings(code: str) -> str:
 def requirements(plan: Plan) -> list[Require]:
     """The plan's own, after those that a Python call meets by having real arrays."""
     sizes = [Require(size >= 0, f"{size.name} is negative") for size in plan.sizes]
-    tensors = [param.symbol for param in plan.params if isinstance(param.symbol, Buffer)]
-    extents = {e: t.name for t in tensors for e in t.shape if not isinstance(e, Const | Var)}
+    extents = {e: t.name for t in tensors_of(plan.params) for e in t.shape if not isinstance(e, Const | Var)}
     return [*sizes, *plan.requires, *(Require(e >= 0, f"{name} has a negative extent") for e, name in extents.items())]
 
 
@@ -50,7 +48,6 @@ class Host(Statements):
     def __init__(self, plan: Plan, numbers: Mapping[Function, int], flag: int) -> None:
         super().__init__(plan.target, fast_math=False)
         self.plan, self.numbers, self.flag = plan, numbers, flag
-        self.bindings = bindings(plan)
         self.depth, self.taken = 1, {"module"}
         self.symbols = [*(param.symbol for param in plan.params), *plan.sizes]
         self.labels = {symbol: self.name(symbol.name) for symbol in self.symbols}
@@ -86,13 +83,13 @@ class Host(Statements):
             self.line(f"    return tk__fail(module, {status}, {c_string(plan.name)}, {c_string(require.message)});")
         for param in plan.params:
             if isinstance(buffer := param.symbol, Buffer):
-                where, written = self.bindings.index(buffer), self.code(Const(param.mode != "in", BOOL))
+                where, written = plan.buffers.index(buffer), self.code(Const(param.mode != "in", BOOL))
                 self.attempt("bind", where, self.labels[buffer], self.size(buffer), written, c_string(param.name))
         for slot, buffer in enumerate(plan.scratch):
-            self.attempt("scratch", self.bindings.index(buffer), slot, self.size(buffer))
+            self.attempt("scratch", plan.buffers.index(buffer), slot, self.size(buffer))
         if plan.error:
-            self.attempt("scratch", self.bindings.index(plan.error), self.flag, 4)
-        self.attempt("begin", len(self.bindings))
+            self.attempt("scratch", plan.buffers.index(plan.error), self.flag, 4)
+        self.attempt("begin", len(plan.buffers))
         self.body(plan.steps)
         self.line("return tk__end(module);")
         used = set(re.findall(r"\w+", without_strings("\n".join(self.lines))))
@@ -108,11 +105,11 @@ class Host(Statements):
                     "run", self.numbers[function], *blocks, f"(tk__scalar[]){{{fields}}}" if fields else "NULL"
                 )
             case Fill(buffer):
-                self.attempt("clear", self.bindings.index(buffer))
+                self.attempt("clear", self.plan.buffers.index(buffer))
             case Read(var, buffer):
                 name = self.name(var.name)
                 self.line(f"{self.type(buffer.dtype)} {name};")
-                self.attempt("read", self.bindings.index(buffer), f"&{name}", f"sizeof {name}")
+                self.attempt("read", self.plan.buffers.index(buffer), f"&{name}", f"sizeof {name}")
                 self.values[var] = cast(Code(name, buffer.dtype), var.dtype)
             case _:
                 super().statement(stmt)

@@ -8,7 +8,6 @@ from tkc.ir.plan import Fill, Function, Launch, Plan, Read
 from tkc.ir.types import I64
 
 from .cuda import dynamic_shared_bytes
-from .glsl import bindings
 from .host import requirements
 from .names import fresh
 from .printer import Source
@@ -33,7 +32,7 @@ def _number(value: float) -> float | str:
 
 class Describer:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.bindings = plan, bindings(plan)
+        self.plan = plan
         self.names: dict[Var, str] = {p.symbol: p.name for p in plan.params if isinstance(p.symbol, Var)}
         self.names |= {size: size.name for size in plan.sizes}
 
@@ -60,9 +59,9 @@ class Describer:
                 number = self.plan.functions.index(function)
                 return {"do": "launch", "function": number, "grid": self.exprs(grid), "scalars": self.exprs(arguments)}
             case Fill(buffer):
-                return {"do": "fill", "binding": self.bindings.index(buffer)}
+                return {"do": "fill", "binding": self.plan.buffers.index(buffer)}
             case Read(var, buffer):
-                return {"do": "read", "binding": self.bindings.index(buffer), "name": self.declare(var)}
+                return {"do": "read", "binding": self.plan.buffers.index(buffer), "name": self.declare(var)}
             case For(var, start, stop, body):
                 name = self.declare(var)
                 return {"do": "for", "name": name, "range": self.exprs((start, stop)), "steps": self.steps(body)}
@@ -80,7 +79,7 @@ class Describer:
             "threads": function.threads,
             "shared_bytes": function.shared_bytes,
             "dynamic_shared_bytes": dynamic_shared_bytes(function, self.plan.target),
-            "bindings": [self.bindings.index(buffer) for buffer in function.buffers],
+            "bindings": [self.plan.buffers.index(buffer) for buffer in function.buffers],
             "scalars": [
                 {"type": passed(var.dtype).name, "offset": offset}
                 for var, offset in zip(function.scalars, scalar_offsets(function))
@@ -104,7 +103,7 @@ class Describer:
             ],
             "bindings": [
                 {"name": b.name, "role": roles.get(b, "scratch"), "type": b.dtype.name, "shape": self.exprs(b.shape)}
-                for b in self.bindings
+                for b in self.plan.buffers
             ],
             "requires": [{"test": self.expr(r.condition), "message": r.message} for r in requirements(plan)],
             "faults": plan.faults,

@@ -273,6 +273,14 @@ class Param:
     default: Number | None = None
 
 
+def tensors_of(params: tuple[Param, ...]) -> list[Buffer]:
+    return [param.symbol for param in params if isinstance(param.symbol, Buffer)]
+
+
+def scalars_of(params: tuple[Param, ...]) -> dict[str, Var]:
+    return {param.name: param.symbol for param in params if isinstance(param.symbol, Var)}
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str

@@ -26,7 +26,7 @@ loads, and only `HOST_OPERATORS` on integers and bools.
 
 from dataclasses import dataclass
 
-from .nodes import Body, Buffer, Expr, Load, Op, Param, Require, Stmt, Store, Var
+from .nodes import Body, Buffer, Expr, Load, Op, Param, Require, Stmt, Store, Var, tensors_of
 from .target import Target
 from .types import DType
 
@@ -145,3 +145,8 @@ class Plan:
     steps: Body
     fast_math: bool = False
     doc: str = ""
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """In the order of a batch's arguments, which is also that of GLSL's bindings."""
+        return (*tensors_of(self.params), *self.scratch, *([self.error] if self.error else []))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from .facts import Facts
-from .nodes import TRUE, Buffer, Const, Expr, Kernel, Require, Var
+from .nodes import TRUE, Buffer, Const, Expr, Kernel, Require, Var, tensors_of
 from .simplify import simplify, simplify_body
 from .walk import declared, rebuffer, substitute, substitute_in
 
@@ -30,7 +30,7 @@ def specialise(kernel: Kernel, sizes: Sizes) -> Kernel:
     def known(expr: Expr) -> Expr:
         return simplify(substitute(expr, values), facts)
 
-    tensors = [param.symbol for param in kernel.params if isinstance(param.symbol, Buffer)] + [*declared(kernel.body)]
+    tensors = [*tensors_of(kernel.params), *declared(kernel.body)]
     buffers = {old: replace(old, shape=tuple(map(known, old.shape))) for old in tensors if old.shape}
     params = tuple(
         replace(p, symbol=buffers.get(p.symbol, p.symbol)) if isinstance(p.symbol, Buffer) else p for p in kernel.params

@@ -108,7 +108,7 @@ class KomputeProgram(Program):
         self.device, self.name, self.binary = device, plan.name, binary
         self.formats = [push_format(scalar_format(function)) for function in plan.functions]
         self.algorithms: dict[int, tuple[object, kp.Algorithm]] = {}  # each function's last, with what it was made for
-        buffers = sum(param.mode != "scalar" for param in plan.params) + len(plan.scratch) + (plan.error is not None)
+        buffers = len(plan.buffers)
         refuse_excess(device.adapter, plan.name, buffers, max((pushed.size for pushed in self.formats), default=0))
 
     def prepare(self, commands: Sequence[Command]) -> Batch:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tkc.ir.errors import DeviceError
-from tkc.ir.nodes import Buffer, Kernel, Number, Var
+from tkc.ir.nodes import Kernel, Number, scalars_of, tensors_of
 from tkc.ir.plan import Plan
 from tkc.ir.target import Target
 
@@ -54,7 +54,7 @@ class Interpreted:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.scalars = {p.name: p.symbol for p in kernel.params if isinstance(p.symbol, Var)}
+        self.scalars = scalars_of(kernel.params)
         self.steering = frozenset(self.scalars)
 
     def prepare(self, named: Mapping[str, Number]) -> Run:
@@ -63,7 +63,7 @@ class Interpreted:
         kernel = self.kernel
         values = {var: named[var.name] for var in kernel.sizes}
         check(kernel.requires, values | {var: named[name] for name, var in self.scalars.items()})
-        tensors = [p.symbol for p in kernel.params if isinstance(p.symbol, Buffer)]
+        tensors = tensors_of(kernel.params)
 
         def batch(*arguments: int) -> None:
             arrays = {b: view(None, at, shape_of(b, values), host_type(b.dtype)) for b, at in zip(tensors, arguments)}

@@ -10,7 +10,7 @@ import numpy as np
 
 from tkc.ir.errors import ArgumentError, BoundsError, DeviceError, Error
 from tkc.ir.evaluate import converter, evaluate
-from tkc.ir.nodes import Body, Break, Buffer, Expr, For, If, Number, Op, Require, Var, While
+from tkc.ir.nodes import Body, Break, Buffer, Expr, For, If, Number, Op, Require, Var, While, scalars_of
 from tkc.ir.plan import Fill, Launch, Plan, Read
 from tkc.ir.walk import expressions, statements
 
@@ -73,9 +73,8 @@ class Runner:
 
     def __init__(self, device: Device, plan: Plan, code: Code, binary: Binary) -> None:
         self.device, self.plan = device, plan
-        self.scalars = {p.name: p.symbol for p in plan.params if isinstance(p.symbol, Var)}
-        tensors = [p.symbol for p in plan.params if isinstance(p.symbol, Buffer)]
-        order = [*tensors, *plan.scratch, *([plan.error] if plan.error else []), *self.scalars.values()]
+        self.scalars = scalars_of(plan.params)
+        order = [*plan.buffers, *self.scalars.values()]
         self.positions: dict[object, int] = {symbol: position for position, symbol in enumerate(order)}
         self.functions = {function: index for index, function in enumerate(plan.functions)}
 

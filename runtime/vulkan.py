@@ -142,8 +142,7 @@ class VulkanDevice(Device):
         features, subgroup = self.target.features, self.target.subgroup
         if missing := code.features - features:
             raise DeviceError(f"{plan.name} needs {', '.join(sorted(missing))}, which {self} lacks")
-        tensors = [param.symbol for param in plan.params if param.mode != "scalar"]
-        bindings = {buffer: n for n, buffer in enumerate([*tensors, *plan.scratch, plan.error])}
+        bindings = {buffer: n for n, buffer in enumerate(plan.buffers)}
         shaders = []
         for function, text, spirv in zip(plan.functions, code.units, modules, strict=True):
             pushed = push_format(scalar_format(function)).size

@@ -13,7 +13,24 @@ from ..analysis.reductions import Update, reduction_in
 from ..build import cast, product
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import Alloc, Body, Buffer, Const, Expr, For, Kernel, Load, Op, Require, Stmt, Store, Var, While
+from ..nodes import (
+    Alloc,
+    Body,
+    Buffer,
+    Const,
+    Expr,
+    For,
+    Kernel,
+    Load,
+    Op,
+    Require,
+    Stmt,
+    Store,
+    Var,
+    While,
+    scalars_of,
+    tensors_of,
+)
 from ..plan import Let
 from ..target import Target
 from ..types import I32, I64, DType
@@ -43,10 +60,8 @@ class Widths:
     def __post_init__(self) -> None:
         self.limited = set(self.kernel.sizes)
         if self.target.language == "glsl" and "shaderInt64" not in self.target.features:
-            self.limited |= {
-                p.symbol for p in self.kernel.params if isinstance(p.symbol, Var) and p.symbol.dtype == I32
-            }
-        tensors = [p.symbol for p in self.kernel.params if isinstance(p.symbol, Buffer)] + [*declared(self.kernel.body)]
+            self.limited |= {var for var in scalars_of(self.kernel.params).values() if var.dtype == I32}
+        tensors = [*tensors_of(self.kernel.params), *declared(self.kernel.body)]
         counts = [self.magnitude(product(tensor.shape), Facts.of(self.kernel)) or {} for tensor in tensors]
         self.products = [key for count in counts for key in count]
 
