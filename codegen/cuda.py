@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from tkc.ir.nodes import Buffer, Expr, Load
 from tkc.ir.plan import Atomic, Function, Sync
-from tkc.ir.target import Target
 from tkc.ir.types import F32, I32, I64, U32, U64, DType
 from tkc.ir.walk import statements
 
@@ -32,11 +31,6 @@ CUDA = Dialect(
 )
 _VECTORS = {"f32": "float", "f64": "double", "i32": "int", "u32": "uint", "i64": "longlong", "u64": "ulonglong"}
 _BITS = {"f32": "float", "f64": "double", "i32": "int", "u32": "uint", "i64": "longlong", "u64": "longlong"}
-
-
-def dynamic_shared_bytes(function: Function, target: Target) -> int:
-    """The shared memory that a launch must ask for. CUDA allows only 48 KiB to be declared."""
-    return function.shared_bytes if target.language == "cuda" and function.shared_bytes > 48 * 1024 else 0
 
 
 class Cuda(PointerPrinter):
@@ -71,7 +65,7 @@ class Cuda(PointerPrinter):
         tile = nbytes % 1024 == 0  # a matrix unit's swizzle starts on such a multiple
         if buffer.scope != "shared":
             self.line(f"{element} {name}[{size}];")
-        elif dynamic_shared_bytes(self.running, self.target):
+        elif self.running.dynamic_shared_bytes(self.target):
             assert nbytes <= len(self.unused), "shared_bytes rounds each array up to 16 bytes"
             start = self.unused.start if tile else self.unused.stop - nbytes
             self.unused = self.unused[nbytes:] if tile else self.unused[:-nbytes]

@@ -9,7 +9,6 @@ from tkc.ir.plan import Plan
 from tkc.ir.printer import show
 
 from . import emit
-from .cuda import dynamic_shared_bytes
 from .host import Host, c_string, without_strings
 from .library import helpers, render
 from .manifest import VERSION, Describer, scalar_offsets
@@ -55,7 +54,7 @@ def export(plans: Sequence[Plan], name: str, compile_unit: Compiler) -> dict[str
                 "unit": len(units) + home,
                 "entry": entry,
                 "threads": function.threads,
-                "shared": dynamic_shared_bytes(function, target),
+                "shared": function.dynamic_shared_bytes(target),
                 "bindings": [plan.buffers.index(buffer) for buffer in function.buffers],
                 "sizes": [passed(var.dtype).bytes for var in function.scalars],
                 "offsets": scalar_offsets(function),

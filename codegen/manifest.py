@@ -7,7 +7,6 @@ from tkc.ir.nodes import Body, Break, Buffer, Const, Expr, For, If, Op, Stmt, Va
 from tkc.ir.plan import Fill, Function, Launch, Plan, Read
 from tkc.ir.types import I64
 
-from .cuda import dynamic_shared_bytes
 from .host import requirements
 from .names import fresh
 from .printer import Source
@@ -78,7 +77,7 @@ class Describer:
             "entry": entry,
             "threads": function.threads,
             "shared_bytes": function.shared_bytes,
-            "dynamic_shared_bytes": dynamic_shared_bytes(function, self.plan.target),
+            "dynamic_shared_bytes": function.dynamic_shared_bytes(self.plan.target),
             "bindings": [self.plan.buffers.index(buffer) for buffer in function.buffers],
             "scalars": [
                 {"type": passed(var.dtype).name, "offset": offset}

@@ -98,6 +98,10 @@ class Function:
     shared_bytes: int
     body: Body
 
+    def dynamic_shared_bytes(self, target: Target) -> int:
+        """The shared memory that a launch must ask for. CUDA allows only 48 KiB to be declared."""
+        return self.shared_bytes if target.language == "cuda" and self.shared_bytes > 48 * 1024 else 0
+
 
 @dataclass(frozen=True)
 class Launch(Stmt):

@@ -15,8 +15,6 @@ from tkc.ir.target import Target
 from .device import Binary, Code, Device
 from .streams import Step, StreamDevice
 
-STATIC_SHARED_BYTES = 48 * 1024  # a function that needs more declares its shared memory `extern`
-
 
 class LaunchConfig(ctypes.Structure):
     """`CUlaunchConfig`."""
@@ -141,15 +139,14 @@ class CudaDevice(StreamDevice):
 
     def entry(self, module: int, name: str, function: Function) -> int:
         entry = self.call("ModuleGetFunction", module, name.encode())
-        if function.shared_bytes > STATIC_SHARED_BYTES:
+        if dynamic := function.dynamic_shared_bytes(self.target):
             limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self.call("FuncSetAttribute", entry, limit, function.shared_bytes)
+            self.call("FuncSetAttribute", entry, limit, dynamic)
         return entry
 
     def launcher(self, entry: int, function: Function, grid: tuple[int, int], parameters: int, stream: int) -> Step:
         """Calls the library itself, with arguments that need no conversion. In another context the call fails."""
-        dynamic = function.shared_bytes if function.shared_bytes > STATIC_SHARED_BYTES else 0
-        config = LaunchConfig((*grid, 1), (function.threads, 1, 1), dynamic, stream)
+        config = LaunchConfig((*grid, 1), (function.threads, 1, 1), function.dynamic_shared_bytes(self.target), stream)
         pointer = ctypes.c_void_p.from_param
         return partial(_library().cuLaunchKernelEx, ctypes.byref(config), pointer(entry), pointer(parameters), None)
 
