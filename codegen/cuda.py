@@ -93,7 +93,7 @@ class Cuda(PointerPrinter):
             return self.call(f"__float2{_BITS[dtype.name]}_rz", dtype, value)
         return super().cast(value, dtype)
 
-    def options(self, code: str) -> tuple[str, ...]:
+    def options(self) -> tuple[str, ...]:
         return ("--ftz=true", "--fmad=true", "--disable-warnings", *(["--prec-sqrt=false"] if self.fast_math else []))
 
 
@@ -109,5 +109,5 @@ class Hip(Cuda):
     def component(self, vector: Code, lane: int) -> Code:
         return Code(f"{vector}[{lane}]", vector.dtype.scalar)
 
-    def options(self, code: str) -> tuple[str, ...]:
+    def options(self) -> tuple[str, ...]:
         return ("-O3", "-w", "-ffp-contract=fast", "-fgpu-flush-denormals-to-zero", "-munsafe-fp-atomics")

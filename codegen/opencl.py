@@ -84,6 +84,6 @@ class OpenCL(PointerPrinter):
             return f"tk_div_{dtype}"
         return super().function(op, dtype)
 
-    def options(self, code: str) -> tuple[str, ...]:
+    def options(self) -> tuple[str, ...]:
         exact = "inexact_division" not in self.target.features and not self.fast_math
         return "-w", "-cl-denorms-are-zero", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [])

@@ -22,7 +22,7 @@ class PointerPrinter(Printer):
         """The address-space qualifier of a pointer into the buffer."""
 
     @abstractmethod
-    def options(self, code: str) -> tuple[str, ...]: ...
+    def options(self) -> tuple[str, ...]: ...
 
     def features(self, code: str) -> frozenset[str]:
         return frozenset()
@@ -81,4 +81,4 @@ class PointerPrinter(Printer):
         features = self.features(code)
         context = {"plan": self.plan, "features": sorted(features), "helpers": definitions, "tables": tables}
         text = render(f"{self.dialect.templates[0]}/file", kernels=kernels, **context)
-        return Source((text,), tuple(entries), self.options(code), features)
+        return Source((text,), tuple(entries), self.options(), features)

@@ -4,10 +4,9 @@ An array that is only indexed by row and column loops is dealt out to the lanes 
 loops that start or finish the sums then run over each lane's own elements.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from ..analysis.accesses import Access, accesses, accesses_to, map_loops, placed
+from ..analysis.accesses import Access, accesses, accesses_to, map_loops, of_kind, placed
 from ..build import loop_over
 from ..directives.bind import is_block
 from ..directives.refusal import Refusal
@@ -53,13 +52,9 @@ def _block(body: Body, facts: Facts, target: Target) -> Body:
         if any(loop.kind == "thread.x" and (extent_of(loop) or 0) > unit.lanes for loop in loops(body)):
             raise Refusal(f"thread.x can only have the matrix unit's {unit.lanes} lanes", subject=blame)
         for moving, past in ((ROW, COLUMN), (COLUMN, ROW)):
-            body = sink_all(body, facts, _of_kind(moving), _of_kind(past))
+            body = sink_all(body, facts, of_kind(moving), of_kind(past))
         body = _Lanes(unit).lower(body)
     return transform(body, lambda s: (replace(s, kind="serial") if isinstance(s, For) and is_matrix(s) else s,))
-
-
-def _of_kind(kind: str) -> Callable[[For], bool]:
-    return lambda loop: loop.kind == kind
 
 
 def _unrolled(body: Body, *axes: tuple[Var, int]) -> Body:
