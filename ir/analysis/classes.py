@@ -1,6 +1,7 @@
 """The class of a loop: what kind of dependence its iterations have on each other."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ..build import cast, constant
 from ..facts import Facts
@@ -43,31 +44,49 @@ class LoopClass:
         return "it " + " and ".join(parts) if parts else "no iteration touches what another writes"
 
 
-def reductions_of(body: Body, buffer: Buffer) -> tuple[list[tuple[Reduction, Stmt]], bool] | None:
-    """The statements that write a buffer, if they are reductions of one sort, and whether others read it."""
-    found: list[tuple[Reduction, Stmt]] = []
+class Reductions(NamedTuple):
+    """How a body writes a buffer. There are no `members` unless all its writes are reductions of one sort."""
+
+    members: list[Reduction]
+    statements: list[Stmt]  # of each member
+    read: bool  # by other statements
+
+    @property
+    def alone(self) -> bool:
+        """Whether the body does nothing else with the buffer."""
+        return bool(self.members) and not self.read
+
+    @property
+    def cells(self) -> list[Load]:
+        return [cell for reduction in self.members for cell in reduction.cells]
+
+
+def reductions_of(body: Body, buffer: Buffer) -> Reductions:
+    members: list[Reduction] = []
+    stmts: list[Stmt] = []
     read = False
     pending = list(body[::-1])
     while pending:
         stmt = pending.pop()
         reduction = reduction_in(stmt) if isinstance(stmt, If) or writes([stmt]) == {buffer} else None
         if reduction and any(cell.buffer is buffer for cell in reduction.cells):
-            found.append((reduction, stmt))
+            members.append(reduction)
+            stmts.append(stmt)
         elif isinstance(stmt, Store) and stmt.target.buffer is buffer:
-            return None
+            return Reductions([], [], read)
         else:
             read |= any(buffer in expr.free for expr in expressions(stmt))
             pending += [inner for part in bodies(stmt) for inner in part][::-1]
-    sorts = {(r.op, *(cell.buffer for cell in r.cells)) for r, _ in found}
-    return (found, read) if len(sorts) == 1 else None
+    sorts = {(r.op, *(cell.buffer for cell in r.cells)) for r in members}
+    return Reductions(members, stmts, read) if len(sorts) == 1 else Reductions([], [], read)
 
 
 def commutes(body: Body, buffer: Buffer) -> bool:
     """Whether the body's accesses to a buffer give the same result in any order."""
     found = reductions_of(body, buffer)
-    if found is None or found[1] or found[0][0][0].in_order:
+    if not found.alone or found.members[0].in_order:
         return False
-    return all((other := reductions_of(body, c.buffer)) and not other[1] for c in found[0][0][0].cells[1:])
+    return all(reductions_of(body, cell.buffer).alone for cell in found.members[0].cells[1:])
 
 
 def classify(loop: For, facts: Facts) -> LoopClass:
@@ -78,18 +97,17 @@ def classify(loop: For, facts: Facts) -> LoopClass:
     doubtful = []
     for conflict in conflicts(loop, facts):
         buffer = conflict.first.buffer
-        found, read = reductions_of(loop.body, buffer) or ([], False)
-        cells = [cell for reduction, _ in found for cell in reduction.cells]
-        steady = bool(found) and _steady(loop.body, cells, changing)
-        if found and not read and all((o := reductions_of(loop.body, c.buffer)) and not o[1] for c in cells):
+        found = reductions_of(loop.body, buffer)
+        steady = bool(found.members) and _steady(loop.body, found.cells, changing)
+        if found.alone and all(reductions_of(loop.body, cell.buffer).alone for cell in found.cells):
             if steady:
-                result.reductions.update(cell.buffer for cell in cells)
-                result.ties = conflict if _ties(found[0][0], loop) else result.ties
+                result.reductions.update(cell.buffer for cell in found.cells)
+                result.ties = conflict if _ties(found.members[0], loop) else result.ties
                 continue
-            if found[0][0].op in ATOMIC and buffer.dtype.bits >= 32:
+            if found.members[0].op in ATOMIC and buffer.dtype.bits >= 32:
                 result.scatters.add(buffer)
                 continue
-        elif steady and isinstance(found[0][0], Update) and _one_cell(loop.body, buffer):
+        elif steady and isinstance(found.members[0], Update) and _one_cell(loop.body, buffer):
             result.scans.add(buffer)
         doubtful.append(conflict)
     for conflict in doubtful:
@@ -124,7 +142,7 @@ def totals_only(body: Body, carries: set[Buffer]) -> Body | None:
     """The body cut down to its updates of `carries`, unless they depend on what the loop writes."""
     outside = writes(body) - declared(body)
     cut = remove_dead(without(body, outside - carries))
-    alone = all((found := reductions_of(cut, carry)) and not found[1] for carry in carries)
+    alone = all(reductions_of(cut, carry).alone for carry in carries)
     return cut if alone and reads(cut).isdisjoint(outside - carries) else None
 
 
@@ -138,11 +156,11 @@ def _appends(loop: For, buffer: Buffer, result: LoopClass) -> bool:
 
 
 def _counts(body: Body, counter: Buffer, found: list[Access]) -> bool:
-    updates, _ = reductions_of(body, counter) or ([], False)
-    if len(updates) != 1 or updates[0][0].op != "add" or counter.dtype.bits < 32 or counter.dtype.is_float:
+    updates, stmts, _ = reductions_of(body, counter)
+    if len(updates) != 1 or updates[0].op != "add" or counter.dtype.bits < 32 or counter.dtype.is_float:
         return False
-    (update, stmt), order = updates[0], {id(s): (n, path) for n, (s, path) in enumerate(placed(body))}
-    position, path = order[id(stmt)]
+    update, order = updates[0], {id(s): (n, path) for n, (s, path) in enumerate(placed(body))}
+    position, path = order[id(stmts[0])]
     step = update.operands[0]
     step = step.operands[0] if step.operands and not step.free else step
     return (

@@ -109,5 +109,5 @@ def partial_sums(nest: Nest, loop: For) -> list[Buffer]:
         or any(not e.free.isdisjoint(x.var for x in nest.band) for e in (loop.start, loop.stop))
     ):
         return []
-    plain = all((made := reductions_of(loop.body, b)) and isinstance(made[0][0][0], Update) for b in found.reductions)
+    plain = all((made := reductions_of(loop.body, b).members) and isinstance(made[0], Update) for b in found.reductions)
     return sorted(found.reductions, key=lambda buffer: buffer.name) if plain else []

@@ -129,14 +129,14 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
         return simplify_body(made, facts, unwrap=False)
 
     inside = within(source.indices, buffer.shape)
-    updates, read = reductions_of(region, buffer) or ([], True)
+    updates = reductions_of(region, buffer)
     covered = None if how.recipe else _covering(found, cells, facts)
     changed = all_of([inside, *_guards_of_writes(found, cells)])
     before: Body = ()
     after: Body = ()
     if recipe := how.recipe:
         before = copy(lambda cell, element, valid: guarded([valid], recipe(cell, element.indices)), inside)
-    elif not read and isinstance(update := updates[0][0], Update):
+    elif updates.alone and isinstance(update := updates.members[0], Update):
         before = copy(lambda cell, *_: (Store(cell, update.identity[0]),), inside)
         after = copy(lambda cell, element, valid: guarded([valid], update.merge([element], [cell])), changed)
     else:

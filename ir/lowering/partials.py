@@ -74,7 +74,7 @@ def _root(loop: For, path: Path, found: LoopClass) -> For:
     root = loop
     if is_block(loop) or found.scans or found.scatters:
         return root
-    cells = [c for b in found.reductions for r, _ in (reductions_of(loop.body, b) or ([], False))[0] for c in r.cells]
+    cells = [cell for buffer in found.reductions for cell in reductions_of(loop.body, buffer).cells]
     used = {symbol for cell in cells for index in cell.indices for symbol in index.free}
     for outer in (step for step in path[::-1] if not isinstance(step, Expr)):
         if not isinstance(outer, For) or is_block(outer) or not used.isdisjoint(writes(outer.body)):

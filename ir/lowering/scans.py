@@ -32,7 +32,7 @@ def scan(loop: For, carries: set[Buffer], count: Expr, facts: Facts, target: Tar
     between: Body = ()
     after: Body = ()
     for carry in sorted(carries, key=lambda buffer: buffer.name):
-        update = (reductions_of(running, carry) or ([], False))[0][0][0]
+        update = reductions_of(running, carry).members[0]
         own, start = variable(f"{carry.name}_own", update.identity[0])
         total, declaration = variable(f"{carry.name}_all", update.identity[0])
         summing = (*start, *_renamed(summing, carry, own))
