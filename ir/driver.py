@@ -15,7 +15,7 @@ from .auto.serial import serial_warnings
 from .directives.apply import Scheduling, apply
 from .directives.bind import mark
 from .errors import CompileError
-from .facts import Facts
+from .facts import Facts, loops_on
 from .limits import check_source
 from .lowering.lower import lower
 from .nodes import Body, For, Kernel
@@ -118,6 +118,6 @@ def classify(kernel: Kernel) -> list[LoopReport]:
         if isinstance(loop, For):
             found = classes.classify(loop, facts.along(path))
             line, column = (loop.span.line, loop.span.column) if loop.span else (0, 0)
-            depth = sum(isinstance(step, For) for step in path)
+            depth = len(loops_on(path))
             reports.append(LoopReport(loop.var.name, depth, line, column, found.kind, found.why))
     return reports

@@ -44,6 +44,11 @@ class Facts:
         """Only what is known of the sizes."""
         return Facts({var: entry for var, entry in self.ranges.items() if not entry.depth})
 
+    @property
+    def loops(self) -> list[For]:
+        """Those around the place, outermost first."""
+        return loops_on(self.path)
+
     def inside(self, loop: For) -> Facts:
         low, high = self.interval(loop.start)[0], self.interval(loop.stop)[1] - 1
         if self.may_wrap(loop.start) or self.may_wrap(loop.stop):
@@ -166,6 +171,10 @@ class Facts:
                         yield [rest + linear(product(others)) * (span.high if upper else span.low) * coefficient]
         if abs(limit := self.interval(atom)[upper]) != inf:
             yield [rest + coefficient * int(limit)]
+
+
+def loops_on(path: Path) -> list[For]:
+    return [step for step in path if isinstance(step, For)]
 
 
 def bounds(loop: For) -> tuple[Expr, Expr]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ..build import conjuncts, negate
-from ..facts import Facts, Path
+from ..facts import Facts, Path, loops_on
 from ..nodes import Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from ..plan import Atomic
 from ..walk import expressions, is_static, loops, summary
@@ -24,7 +24,7 @@ class Access:
 
     @property
     def loops(self) -> list[For]:
-        return [step for step in self.path if isinstance(step, For)]
+        return loops_on(self.path)
 
     @property
     def guards(self) -> list[Expr]:

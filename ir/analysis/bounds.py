@@ -6,7 +6,7 @@ from ..build import negate
 from ..errors import CompileError
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import Body, Const, Expr, For, Kernel, Load, Require, Stmt, Store, Var
+from ..nodes import Body, Const, Expr, Kernel, Load, Require, Stmt, Store, Var
 from ..printer import show
 from ..simplify import holds, simplify
 from ..walk import is_static, map_own, substitute, with_operands
@@ -66,7 +66,7 @@ def _refusal(
     load: Load, verb: str, axis: int, facts: Facts, system: System, names: dict[Expr, str], values: dict[str, int]
 ) -> CompileError:
     """Names an iteration that fails: the last or first of each loop if that does, else isl's example."""
-    loops = [step for step in facts.path if isinstance(step, For)]
+    loops = facts.loops
     index, extent = load.indices[axis], load.buffer.shape[axis]
     example: dict[Var, Expr] = {var: Const(values[name]) for var, name in names.items() if isinstance(var, Var)}
     example |= {size: Const(value) for size, value in sizes_in(system, values).items()}

@@ -87,8 +87,7 @@ def _with_axis(loop: For, others: tuple[Expr, ...], new: Expr) -> tuple[Expr, ..
 
 def largest_extent(loop: For, facts: Facts) -> Expr:
     """A bound on the number of iterations that depends on sizes alone."""
-    around = [step for step in facts.path if isinstance(step, For)]
-    most = extreme(simplify(loop.stop - loop.start, facts), around, True, facts)
+    most = extreme(simplify(loop.stop - loop.start, facts), facts.loops, True, facts)
     if most is None or not is_static(most):
         raise Refusal(f"the extent of {loop.var.name} depends on data, so its variables cannot become arrays")
     return simplify(Op("max", (most, ZERO), I64), facts.outermost)

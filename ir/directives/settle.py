@@ -26,7 +26,7 @@ def spread(body: Body, facts: Facts, target: Target, pinned: Collection[Var]) ->
 
     Nested ones are fused first, unless a directive waits on them, which makes them `pinned`.
     """
-    around = [step for step in facts.path if isinstance(step, For)]
+    around = facts.loops
     result: list[Stmt] = []
     for stmt in body:
         if isinstance(stmt, For) and stmt.kind == "parallel":

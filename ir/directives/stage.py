@@ -50,7 +50,7 @@ def stage(body: Body, facts: Facts, how: Staging) -> Body:
         return how.scope == "shared" and is_thread(loop) and any(map(tensors, loops((loop,))))
 
     def change(loop: For, here: Facts) -> Body:
-        if any(isinstance(step, For) and wraps(step) for step in here.path):
+        if any(map(wraps, here.loops)):
             return (loop,)
         whole = how.scope == "global" or wraps(loop)
         region, inside = ((loop,), here) if whole else (loop.body, here.inside(loop))
@@ -89,8 +89,8 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
     buffer = found[0].buffer
     if any(buffer in index.free for access in found for index in access.load.indices):
         raise Refusal(f"cannot stage {buffer.name}: it is used in its own index")
-    launch = next((step for step in facts.path if isinstance(step, For) and is_concurrent(step)), None)
-    threaded = any(isinstance(step, For) and is_thread(step) for step in facts.path)
+    launch = next(filter(is_concurrent, facts.loops), None)
+    threaded = any(map(is_thread, facts.loops))
     block = (launch,) if launch else region
     axes, lanes = thread_axes(block), lanes_in(block, how.target)
     threads = lanes * axes.get("thread.y", 1) * axes.get("thread.z", 1) if lanes > 1 else axes["thread"]

@@ -6,7 +6,7 @@ from ..analysis.accesses import map_inside, placed
 from ..analysis.classes import classify
 from ..analysis.reductions import Selection, reduction_in
 from ..build import all_of, flat_index, variable
-from ..facts import Facts
+from ..facts import Facts, loops_on
 from ..nodes import Body, Const, For, If, Stmt, Store
 from ..walk import is_static, transform
 
@@ -26,7 +26,7 @@ def _record(loop: For) -> Body:
     setup: Body = ()
     changes: dict[Stmt, Stmt] = {}
     for stmt, path, old in found:
-        around = [step for step in path if isinstance(step, For)]
+        around = loops_on(path)
         inner = {step.var for step in around}
         extents = [step.stop - step.start for step in around]
         alone = sum(other.cells[0].buffer is old.cells[0].buffer for *_, other in found) == 1

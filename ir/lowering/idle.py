@@ -18,7 +18,7 @@ def skip_idle_tiles(body: Body, facts: Facts) -> Body:
     found, own = accesses(body), declared(body)
     if breaks(body) or any(access.load.checked for access in found) or all(x.independent for x in loops(body)):
         return body
-    outer = {step.var for step in facts.path if isinstance(step, For)}
+    outer = {loop.var for loop in facts.loops}
     needed: dict[Expr, None] = {}
     for access in (access for access in found if access.write and access.buffer not in own):
         inside = facts.along(access.loops)

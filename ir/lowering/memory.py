@@ -45,7 +45,7 @@ def assign_memory(body: Body, facts: Facts, threads: Threads, target: Target) ->
             break
         public |= demoted
 
-    blocks = [step for step in facts.path if isinstance(step, For) and is_block(step)]
+    blocks = list(filter(is_block, facts.loops))
     moved: dict[Buffer, tuple[Buffer, tuple[Expr, ...], list[int]]] = {}
     for buffer, outer in around.items():
         kept = [n for n in range(len(buffer.shape)) if n not in (owned.get(buffer) or ())]

@@ -15,7 +15,7 @@ from ..directives.bind import is_block, is_thread, recheck
 from ..directives.distribute import largest_extent
 from ..directives.refusal import Refusal
 from ..directives.split import strip
-from ..facts import Facts, Path, extent_of, size_of
+from ..facts import Facts, Path, extent_of, loops_on, size_of
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store, Var
 from ..plan import Atomic
 from ..simplify import simplify_body
@@ -114,7 +114,7 @@ def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Targe
         apart = (x.var for x in paths[id(loop)] if isinstance(x, For) and x.kind == "vthread")  # each has its own
         indexing = frozenset[object](apart if isinstance(reduction, Update) and loop.kind == "vectorize" else ())
         visited = footprint(cells, indexing.union(*(cell.free for cell in reduction.cells)))
-        axes = _storage_order([step for step in visited if isinstance(step, For)])
+        axes = _storage_order(loops_on(visited))
         extents = [
             largest_extent(axis, facts.along(path[: [step is axis for step in path].index(True)])) for axis in axes
         ]
@@ -176,7 +176,7 @@ def _combine(loop: For, reduction: Reduction, parts: list[Load], visited: Path, 
     totals = [Buffer(f"{cell.buffer.name}_all", cell.dtype)[()] for cell in reduction.cells]
     merging = replace(loop, body=reduction.merge(totals, parts), independent=False)
     visited = _combining(visited, reduction)
-    axes = _storage_order([step for step in visited if isinstance(step, For)])
+    axes = _storage_order(loops_on(visited))
     free = all(
         axis.independent and axis.start == ZERO and axis.stop.free.isdisjoint(x.var for x in axes) for axis in axes
     )

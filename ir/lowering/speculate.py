@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..analysis.accesses import Access, accesses, map_inside, placed
 from ..build import conjuncts, guarded, within
-from ..facts import Facts
+from ..facts import Facts, loops_on
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var
 from ..simplify import holds
 from ..types import I64
@@ -16,14 +16,14 @@ from ..walk import declared, expressions, is_static, replace_expressions, statem
 
 
 def speculate(body: Body, facts: Facts) -> Body:
-    scopes = {s.buffer: {x.var for x in path if isinstance(x, For)} for s, path in placed(body) if isinstance(s, Alloc)}
+    scopes = {s.buffer: {loop.var for loop in loops_on(path)} for s, path in placed(body) if isinstance(s, Alloc)}
     readers: dict[Buffer, list[tuple[Access, Facts]]] = defaultdict(list)
     for access in accesses(body, lambda buffer: buffer in scopes and bool(buffer.shape)):
         if not access.write:
             readers[access.buffer].append((access, facts.along(access.path)))
     changing = {buffer for buffer in writes(body) if buffer not in scopes and buffer.scope != "shared"}
 
-    depth = sum(isinstance(step, For) for step in facts.path)  # the block's and the thread's own variables
+    depth = len(facts.loops)  # the block's and the thread's own variables
 
     def unread(cell: Load, guard: Expr, around: list[For]) -> bool:
         """Whether nothing reads the cells for which `guard` is false."""
@@ -53,7 +53,7 @@ def speculate(body: Body, facts: Facts) -> Body:
         )
         if not cells or not simple or any(cell.buffer not in scopes for cell in cells):
             return (stmt,)
-        around = [step for step in here.path if isinstance(step, For)]
+        around = here.loops
         tiles = {loop.var for loop in around if loop.kind in ("unroll", "vthread", "vectorize")}
         lanes = {loop.var for loop in around if loop.kind == "vectorize"}
         guards = static = [part for part in conjuncts(stmt.condition) if is_static(part)]

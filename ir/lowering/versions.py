@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..analysis.accesses import accesses, map_inside, placed
 from ..build import all_of, conjuncts, guarded, within
-from ..facts import Facts, extent_of, extreme
+from ..facts import Facts, extent_of, extreme, loops_on
 from ..linear import linear
 from ..nodes import FALSE, TRUE, ZERO, Body, Expr, For, If, Op, Stmt, Store, Var
 from ..plan import Barrier
@@ -86,7 +86,7 @@ def _sure(loop: For, facts: Facts, clamps: set[Expr]) -> dict[Expr, tuple[Expr, 
     """The guards and clamps that vary over a tile, each with a simpler value and when it always has that."""
     found: dict[tuple[Expr, Expr], list[Expr]] = defaultdict(list)
     for stmt, path in placed((loop,)):
-        around = [step for step in path if isinstance(step, For)]
+        around = loops_on(path)
         moving = {inner.var for inner in around if inner.kind in TILES}
         cases: list[tuple[Expr, Expr, list[Expr]]] = [(test, TRUE, [test]) for test in _tests(stmt)]
         if clamps and isinstance(stmt, Store):

@@ -11,7 +11,7 @@ from math import ceil
 from ..analysis.accesses import map_inside, operand_paths, placed
 from ..analysis.reductions import Update, reduction_in
 from ..build import cast, product
-from ..facts import Facts
+from ..facts import Facts, loops_on
 from ..linear import linear
 from ..nodes import (
     Alloc,
@@ -135,7 +135,7 @@ class Widths:
             for stmt, path in ((stmt, path) for stmt, path in stores if stmt.target.buffer is buffer):
                 here, update = facts.along(path), reduction_in(stmt)
                 if isinstance(update, Update) and update.op == "add" and not any(isinstance(x, While) for x in path):
-                    trips = product(step.stop - step.start for step in path if isinstance(step, For))
+                    trips = product(loop.stop - loop.start for loop in loops_on(path))
                     bound = self.magnitude(trips * update.operands[0], here)
                     steps = None if bound is None or steps is None else _merge(steps, bound, "add")
                 else:
