@@ -29,6 +29,14 @@ def constant(expr: Expr) -> int | None:
     return int(expr.value) if isinstance(expr, Const) and not expr.dtype.is_float else None
 
 
+def minimum(a: Expr, b: Expr | int) -> Expr:
+    return Op("min", (a, a.like(b)), a.dtype)
+
+
+def maximum(a: Expr, b: Expr | int) -> Expr:
+    return Op("max", (a, a.like(b)), a.dtype)
+
+
 def ceil_div(a: Expr, b: int) -> Expr:
     return (a + (b - 1)) // b
 
@@ -96,7 +104,7 @@ def guarded(conditions: Iterable[Expr], body: Body) -> Body:
     return body if condition == TRUE or not body else (If(condition, body),)
 
 
-def loop_over(var: Var, extent: Expr | int, body: Body, kind: str = "serial", independent: bool = True) -> Body:
+def loop_over(var: Var, extent: Expr | int, body: Body, kind: str = "serial", independent: bool = True) -> tuple[For]:
     return (For(var, ZERO, ZERO.like(extent), body, kind, independent=independent),)
 
 

@@ -1,12 +1,11 @@
 """`alternate`: two tensors take turns, where a loop computes one from the other and copies it back."""
 
 from ..analysis.accesses import Access, accesses_to
-from ..build import all_of, guarded, loop_over, negate
+from ..build import all_of, guarded, loop_over, maximum, negate
 from ..facts import Facts
 from ..linear import Linear, linear
-from ..nodes import ZERO, Body, Buffer, Expr, For, Load, Op, Store, Var
+from ..nodes import ZERO, Body, Buffer, Expr, For, Load, Store, Var
 from ..simplify import renew, simplify
-from ..types import I64
 from ..walk import breaks, is_static, rebuffer, statements, substitute_in, writes
 from .refusal import Refusal
 
@@ -39,7 +38,7 @@ def alternate(loop: For, facts: Facts, temporary: set[Buffer]) -> tuple[Body, Bu
     border = guarded([negate(inside)], (Store(new[cell], old[cell]),))
     for var, extent in reversed(list(zip(cell, new.shape, strict=True))):
         border = loop_over(var, extent, border, "parallel")
-    count = simplify(Op("max", (loop.stop - loop.start, ZERO), I64), facts)
+    count = simplify(maximum(loop.stop - loop.start, 0), facts)
 
     def at(time: Expr, body: Body) -> Body:
         return renew(substitute_in(body, {loop.var: time}))

@@ -7,7 +7,7 @@ from math import gcd
 from ..build import constant, digits, loop_over, product
 from ..facts import Facts, size_of
 from ..linear import Linear, linear
-from ..nodes import Body, Expr, For, Load, Var
+from ..nodes import Body, Expr, Load, Var
 from ..simplify import flat_form, simplify
 from ..target import Target
 from ..units import COLUMN, ROW
@@ -48,7 +48,6 @@ class Copier:
         places = digits(item * width + lane if width > 1 else item, shape)
         body = cell({c.var: place for c, place in zip(self.coordinates, places, strict=True)})
         (loop,) = loop_over(item, count, loop_over(lane, width, body, "vectorize") if width > 1 else body)
-        assert isinstance(loop, For)
         outer = "unroll" if 0 < (constant(count) or 0) <= threads * 16 else "serial"
         return (split(loop, self.facts, [Var("step"), Var("copier")], [threads], [outer, "thread"]),)
 
@@ -71,7 +70,6 @@ class Copier:
                 kind = "parallel"
             kind = c.kind if c.kind in (ROW, COLUMN) and not spread else kind
             (loop,) = loop_over(fresh[c.var], c.extent, body, kind)
-            assert isinstance(loop, For)
             wide = last and kind in ("serial", "unroll") and self.width() > 1
             body = (strip(loop, self.facts, self.width(), kind, "vectorize") if wide else loop,)
         for c in reversed([c for c in self.coordinates if c not in own]):

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from ..analysis.accesses import placed
 from ..analysis.classes import commutes
 from ..analysis.dependence import conflicts
-from ..build import conjuncts, guarded, negate, variable
+from ..build import conjuncts, guarded, maximum, negate, variable
 from ..facts import Facts, extreme
-from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Var
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Stmt, Var
 from ..simplify import simplify
-from ..types import I64
 from ..walk import breaks, is_static, loads, loops, redirect, substitute_in, uses, writes
 from .refusal import Dependence, Refusal
 
@@ -90,7 +89,7 @@ def largest_extent(loop: For, facts: Facts) -> Expr:
     most = extreme(simplify(loop.stop - loop.start, facts), facts.loops, True, facts)
     if most is None or not is_static(most):
         raise Refusal(f"the extent of {loop.var.name} depends on data, so its variables cannot become arrays")
-    return simplify(Op("max", (most, ZERO), I64), facts.outermost)
+    return simplify(maximum(most, 0), facts.outermost)
 
 
 def _open(

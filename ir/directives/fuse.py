@@ -2,12 +2,11 @@
 
 from collections.abc import Collection
 
-from ..build import guarded
+from ..build import guarded, maximum
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import ZERO, Body, Expr, For, Op, Var
+from ..nodes import ZERO, Body, Expr, For, Var
 from ..simplify import simplify
-from ..types import I64
 from ..walk import substitute_in
 from .distribute import distribute
 from .refusal import Refusal
@@ -37,4 +36,4 @@ def fuse(loop: For, facts: Facts, inner: Collection[Var], fused: Var) -> Body:
 def _count(loop: For, facts: Facts) -> Expr:
     count = linear(simplify(loop.stop - loop.start, facts))
     plain = len(count.terms) + bool(count.const) <= 1 and facts.nonnegative(count)
-    return count.expr if plain else Op("max", (count.expr, ZERO), I64)
+    return count.expr if plain else maximum(count.expr, 0)

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from ..analysis.accesses import accesses_to, nest
 from ..analysis.dependence import conflicts
-from ..build import guarded
+from ..build import guarded, maximum
 from ..facts import Facts, size_of
-from ..nodes import ZERO, Alloc, Body, Buffer, Const, For, Load, Op, Stmt, Store
+from ..nodes import ZERO, Alloc, Body, Buffer, Const, For, Load, Stmt, Store
 from ..simplify import from_zero, simplify_body
-from ..types import I64
 from ..walk import breaks, is_static, reads, redirect, substitute_in, uses, writes
 from .refusal import Dependence, Refusal
 
@@ -75,7 +74,7 @@ def pipeline(
             declarations = tuple(s for s in part if isinstance(s, Alloc))
             part = substitute_in(part[len(declarations) :], {loop.var: loop.var - stage})
             queue += declarations + guarded(due, part)
-    body, end = (*now, *last), Op("max", (loop.stop, Const(lag)), I64)
+    body, end = (*now, *last), maximum(loop.stop, lag)
     phases = (
         For(loop.var, ZERO, Const(lag), body, "unroll", loop.span),
         For(loop.var, Const(lag), loop.stop, body, loop.kind, loop.span),

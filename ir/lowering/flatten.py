@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import replace
 
 from ..analysis.accesses import map_inside, operand_paths
-from ..build import product
+from ..build import maximum, product
 from ..facts import Facts
-from ..nodes import ONE, Alloc, Body, Buffer, Const, Expr, Load, Op, Stmt, Store, Var
+from ..nodes import Alloc, Body, Buffer, Const, Expr, Load, Op, Stmt, Store, Var
 from ..plan import Let
 from ..simplify import flat_form, simplify
 from ..walk import is_static, map_own, transform, with_operands
@@ -29,7 +29,7 @@ def flatten(body: Body, facts: Facts) -> Body:
         for stmt in stmts:
             if isinstance(stmt, Alloc):
                 old = stmt.buffer
-                shape = old.shape and (simplify(Op("max", (product(old.shape), ONE), ONE.dtype), here),)
+                shape = old.shape and (simplify(maximum(product(old.shape), 1), here),)
                 stmt = Alloc(
                     flat.setdefault(
                         old, replace(old, shape=shape, scope="shared" if old.scope == "shared" else "local")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from ..analysis.accesses import map_inside
-from ..build import cast, ceil_div, digits, negate, product, variable, zero
+from ..build import cast, ceil_div, digits, maximum, minimum, negate, product, variable, zero
 from ..directives.bind import is_block
 from ..directives.refusal import Refusal
 from ..facts import Facts
@@ -95,7 +95,7 @@ class Host:
             case [Store(target, Const(0) as value)] if target.buffer in fresh and value == zero(value.dtype):
                 if not any(isinstance(symbol, Buffer) for symbol in reads(body)) and not target.checked:
                     return (Fill(target.buffer),)
-        counts = [simplify(Op("max", (loop.stop - loop.start, ZERO), I64), facts) for loop in blocks]
+        counts = [simplify(maximum(loop.stop - loop.start, 0), facts) for loop in blocks]
         total, row = simplify(product(counts), facts), Const(self.target.max_blocks)
         block = cast(Op("block_id", (Const(0, I32),), I32), I64)
         grid: tuple[Expr, Expr] = total, ONE
@@ -104,7 +104,7 @@ class Host:
         if folded:
             block += cast(Op("block_id", (Const(1, I32),), I32), I64) * row
             grid = (
-                simplify(Op("min", (total, row), I64), facts),
+                simplify(minimum(total, row), facts),
                 simplify(ceil_div(total, self.target.max_blocks), facts),
             )
         if blocks:

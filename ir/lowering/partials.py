@@ -10,17 +10,16 @@ from dataclasses import replace
 from ..analysis.accesses import Access, footprint, map_loops, nest, placed
 from ..analysis.classes import ATOMIC, LoopClass, classify, commutes, reductions_of
 from ..analysis.reductions import Reduction, Update, reduction_in
-from ..build import digits, guarded, product, within
+from ..build import digits, guarded, maximum, product, within
 from ..directives.bind import is_block, is_thread, recheck
 from ..directives.distribute import largest_extent
 from ..directives.refusal import Refusal
 from ..directives.split import strip
 from ..facts import Facts, Path, extent_of, loops_on, size_of
-from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store, Var
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Load, Stmt, Store, Var
 from ..plan import Atomic
 from ..simplify import simplify_body
 from ..target import Target
-from ..types import I64
 from ..walk import (
     declared,
     loops,
@@ -190,7 +189,7 @@ def _combine(loop: For, reduction: Reduction, parts: list[Load], visited: Path, 
     body = guarded(valid, (*setup, *across, *reduction.merge(reduction.cells, totals)))
     if not spread:
         return nest(visited, body)
-    cell, shape = Var("cell"), [Op("max", (axis.stop, ZERO), I64) for axis in axes]
+    cell, shape = Var("cell"), [maximum(axis.stop, 0) for axis in axes]
     places = dict(zip((axis.var for axis in axes), digits(cell, shape), strict=True))
     body = substitute_in(guarded((step for step in visited if isinstance(step, Expr)), body), places)
     cells = For(cell, ZERO, product(shape), body, independent=True)

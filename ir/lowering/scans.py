@@ -83,7 +83,6 @@ def _chain(
     words = Buffer(f"{update.cells[0].buffer.name}_sums", U64, (simplify(count + count // size + 1, facts),))
     slot, peer = Var("slot"), Var("peer")
     (clearing,) = loop_over(slot, words.shape[0], (Store(words[slot], zero(U64)),))
-    assert isinstance(clearing, For)
     place, group = loop.var % size, loop.var // size
 
     def publish(index: Expr, value: Expr) -> Body:

@@ -7,11 +7,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..analysis.accesses import Access, accesses, map_inside, placed
-from ..build import conjuncts, guarded, within
+from ..build import conjuncts, guarded, maximum, minimum, within
 from ..facts import Facts, loops_on
-from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var
+from ..nodes import Alloc, Body, Buffer, Expr, For, If, Load, Stmt, Store, Var
 from ..simplify import holds
-from ..types import I64
 from ..walk import declared, expressions, is_static, replace_expressions, statements, substitute, writes
 
 
@@ -81,7 +80,7 @@ def _clamped(body: Body, facts: Facts, lanes: set[Var], changing: set[Buffer]) -
                 cheap = is_static(index) and index.free.isdisjoint(lanes) and load.buffer.scope != "local"
                 if access.write or not cheap or not holds(extent > 0, here):
                     return None
-                low = index if holds(index >= 0, here) else Op("max", (index, ZERO), I64)
-                indices[n] = Op("min", (low, extent - 1), I64)
+                low = index if holds(index >= 0, here) else maximum(index, 0)
+                indices[n] = minimum(low, extent - 1)
                 clamps[load] = replace(load, indices=tuple(indices))
     return replace_expressions(body, clamps)

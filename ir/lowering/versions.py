@@ -4,14 +4,13 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..analysis.accesses import accesses, map_inside, placed
-from ..build import all_of, conjuncts, guarded, within
+from ..build import all_of, conjuncts, guarded, maximum, minimum, within
 from ..facts import Facts, extent_of, extreme, loops_on
 from ..linear import linear
 from ..nodes import FALSE, TRUE, ZERO, Body, Expr, For, If, Op, Stmt, Store, Var
 from ..plan import Barrier
 from ..simplify import divide, holds, renew_buffers, simplify, simplify_body
 from ..target import Target
-from ..types import I64
 from ..walk import expressions, is_static, replace_expressions, statements, subexpressions, substitute
 
 TILES = ("unroll", "vthread", "vectorize")
@@ -138,8 +137,8 @@ def _shortened(loop: For, test: Expr, facts: Facts) -> For | None:
         return None
     limit = divide(margins[0] - linear(loop.var) * stride.const, abs(stride.const), facts)[0]
     if stride.const < 0:
-        return replace(loop, stop=simplify(Op("min", (loop.stop, (limit + 1).expr), I64), facts))
-    return replace(loop, start=simplify(Op("max", (loop.start, (limit * -1).expr), I64), facts))
+        return replace(loop, stop=simplify(minimum(loop.stop, (limit + 1).expr), facts))
+    return replace(loop, start=simplify(maximum(loop.start, (limit * -1).expr), facts))
 
 
 def _same_for_all_lanes(loop: For, facts: Facts) -> For:
