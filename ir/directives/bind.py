@@ -15,6 +15,7 @@ from .refusal import Dependence, Refusal
 THREAD_AXES = ("thread.x", "thread.y", "thread.z")
 BLOCK_AXES = ("block.x", "block.y", "block.z")
 AXES = (*BLOCK_AXES, *THREAD_AXES, "thread", "vthread")
+TILES = ("unroll", "vthread", "vectorize")  # the kinds that make up a register tile
 
 
 def is_block(loop: For) -> bool:

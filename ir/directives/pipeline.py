@@ -10,6 +10,7 @@ from ..facts import Facts, size_of
 from ..nodes import ZERO, Alloc, Body, Buffer, Const, For, Load, Stmt, Store
 from ..simplify import from_zero, simplify_body
 from ..walk import breaks, is_static, reads, redirect, substitute_in, uses, writes
+from .bind import is_concurrent
 from .refusal import Dependence, Refusal
 
 
@@ -22,7 +23,7 @@ def pipeline(
     shared memory wait in registers until their one buffer is free.
     """
     name = loop.var.name
-    if loop.kind not in ("serial", "unroll"):
+    if is_concurrent(loop):
         raise Refusal(f"cannot pipeline {name}: it is {loop.kind}", "pipeline a loop that runs in order")
     if breaks(loop.body):
         raise Refusal(f"cannot pipeline {name}: it has a `break`")

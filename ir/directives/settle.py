@@ -10,7 +10,7 @@ from ..limits import MOST_COPIES, check
 from ..nodes import ZERO, Body, For, Stmt, Var
 from ..target import Target
 from ..walk import breaks, is_static, loops
-from .bind import is_block, is_thread, mark, thread_axes
+from .bind import TILES, is_block, is_concurrent, is_thread, mark, thread_axes
 from .copies import lanes_for
 from .fuse import fuse
 from .refusal import Refusal
@@ -77,7 +77,7 @@ def fit_extents(body: Body, facts: Facts, target: Target) -> Body:
             return (replace(loop, kind="serial"),)
         return (strip(loop, here, THREADS.get(loop.kind, 4), "serial", loop.kind),)
 
-    return map_loops(body, facts, lambda loop: loop.kind in ("vectorize", "unroll", "vthread") or is_thread(loop), fit)
+    return map_loops(body, facts, lambda loop: loop.kind in TILES or is_thread(loop), fit)
 
 
 def interleave(body: Body, facts: Facts) -> Body:
@@ -108,7 +108,7 @@ def confirm(body: Body, facts: Facts) -> Body:
     return map_loops(
         body,
         facts,
-        lambda loop: loop.kind not in ("serial", "unroll") and not (loop.independent and loop.start == ZERO),
+        lambda loop: is_concurrent(loop) and not (loop.independent and loop.start == ZERO),
         check,
     )
 

@@ -19,7 +19,7 @@ from ..simplify import from_zero, holds, simplify
 from ..target import Target
 from ..units import DEPTH, MATRIX_AXES, Unit, unit_for
 from ..walk import declared, is_static, loops, statements, substitute, transform
-from .bind import mark
+from .bind import is_concurrent, mark
 from .refusal import Refusal
 from .reorder import sink_all
 
@@ -125,7 +125,7 @@ class Tensorizing:
         kinds = {var: kind for axis, kind in zip(axes, MATRIX_AXES, strict=True) for var in axis}
 
         def change(loop: For, here: Facts) -> Body:
-            if loop.kind not in ("serial", "unroll"):
+            if is_concurrent(loop):
                 raise Refusal(f"{loop.var.name} is already {loop.kind}", "split it to give its parts different kinds")
             if extent_of(loop) is None:
                 raise Refusal("a matrix unit works on tiles of constant extents", "split the loops first")

@@ -10,6 +10,7 @@ from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Load, Op, S
 from ..plan import Barrier
 from ..target import Target
 from ..types import BOOL, I32
+from ..walk import expressions, statements, subexpressions
 
 WIDEST_ROUND = 16  # values that one thread reads from shared memory between two barriers
 
@@ -83,6 +84,15 @@ def _shuffle(value: Expr, lane: Expr) -> Expr:
     wide = I32 if value.dtype == BOOL else value.dtype.widened
     moved = Op("shuffle", (cast(value, wide), lane), wide)
     return negate(moved.equals(0)) if value.dtype == BOOL else cast(moved, value.dtype)
+
+
+def communicates(loop: For) -> bool:
+    """Whether all the threads must run the loop together."""
+    return any(
+        isinstance(stmt, Barrier)
+        or any(getattr(n, "op", "").startswith(("shuffle", "@")) for e in expressions(stmt) for n in subexpressions(e))
+        for stmt in statements(loop.body)
+    )
 
 
 def across_threads(

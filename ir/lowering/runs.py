@@ -11,6 +11,7 @@ from math import gcd, prod
 
 from ..analysis.accesses import Access, accesses, map_inside, nest
 from ..build import product
+from ..directives.bind import TILES
 from ..directives.copies import lanes_for
 from ..evaluate import evaluate
 from ..facts import Facts, extent_of
@@ -19,7 +20,7 @@ from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Stmt, Sto
 from ..simplify import flat_form
 from ..target import Target
 from ..walk import declared, is_static, map_bodies, map_own, replace_loads, writes
-from .versions import TILES, communicates
+from .collectives import communicates
 
 LARGEST = 512  # elements in the copy of one run
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ..analysis.accesses import Access, accesses, map_inside, placed
 from ..build import conjuncts, guarded, maximum, minimum, within
+from ..directives.bind import TILES
 from ..facts import Facts, loops_on
 from ..nodes import Alloc, Body, Buffer, Expr, For, If, Load, Stmt, Store, Var
 from ..simplify import holds
@@ -53,7 +54,7 @@ def speculate(body: Body, facts: Facts) -> Body:
         if not cells or not simple or any(cell.buffer not in scopes for cell in cells):
             return (stmt,)
         around = here.loops
-        tiles = {loop.var for loop in around if loop.kind in ("unroll", "vthread", "vectorize")}
+        tiles = {loop.var for loop in around if loop.kind in TILES}
         lanes = {loop.var for loop in around if loop.kind == "vectorize"}
         guards = static = [part for part in conjuncts(stmt.condition) if is_static(part)]
         work = guarded((part for part in conjuncts(stmt.condition) if not is_static(part)), stmt.body)

@@ -14,7 +14,7 @@ from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Store
 from ..simplify import flat_form, holds
 from ..target import Target
 from ..walk import declared, is_static, loops, redirect, substitute, writes
-from .versions import communicates
+from .collectives import communicates
 
 
 def vector_copies(body: Body, facts: Facts, target: Target) -> Body:

@@ -25,7 +25,7 @@ from ..walk import (
     transform,
     uses,
 )
-from .versions import communicates
+from .collectives import communicates
 
 CLOSE = 4  # elements from one lane to the next, up to which whole vectors beat single loads
 Mask = tuple[Expr, ...]  # conditions on one lane, all of which must hold

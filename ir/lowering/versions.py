@@ -1,19 +1,19 @@
 """Taking guards and clamps out of inner loops: a tile far from any border gets a version that has none."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 from ..analysis.accesses import accesses, map_inside, placed
-from ..build import all_of, conjuncts, guarded, maximum, minimum, within
-from ..facts import Facts, extent_of, extreme, loops_on
+from ..build import all_of, within
+from ..directives.bind import TILES
+from ..facts import Facts, extreme, loops_on
 from ..linear import linear
-from ..nodes import FALSE, TRUE, ZERO, Body, Expr, For, If, Op, Stmt, Store, Var
-from ..plan import Barrier
-from ..simplify import divide, holds, renew_buffers, simplify, simplify_body
+from ..nodes import FALSE, TRUE, Body, Expr, For, If, Op, Stmt, Store, Var
+from ..simplify import holds, renew_buffers, simplify, simplify_body
 from ..target import Target
-from ..walk import expressions, is_static, replace_expressions, statements, subexpressions, substitute
+from ..walk import is_static, replace_expressions
+from .collectives import communicates
+from .guards import hoist_guards, static_tests
 
-TILES = ("unroll", "vthread", "vectorize")
 HALO = 16  # how far an index may leave its range, for wrapping around to count as rare
 
 
@@ -35,31 +35,7 @@ def version(body: Body, facts: Facts, target: Target, clamps: set[Expr]) -> Body
                 result.append(map_inside(stmt, here, lambda inner, there: visit(inner, there, kinds)))
         return tuple(result)
 
-    return _hoist(visit(_hoist(body, facts), facts, TILES), facts)
-
-
-def communicates(loop: For) -> bool:
-    """Whether all the threads must run the loop together."""
-    return any(
-        isinstance(stmt, Barrier)
-        or any(getattr(n, "op", "").startswith(("shuffle", "@")) for e in expressions(stmt) for n in subexpressions(e))
-        for stmt in statements(loop.body)
-    )
-
-
-def _tests(stmt: Stmt) -> list[Expr]:
-    selects = (
-        node.args[0]
-        for e in expressions(stmt)
-        for node in subexpressions(e)
-        if isinstance(node, Op) and node.op == "select"
-    )
-    return [
-        part
-        for test in (*([stmt.condition] if isinstance(stmt, If) else []), *selects)
-        for part in conjuncts(test)
-        if is_static(part)
-    ]
+    return hoist_guards(visit(hoist_guards(body, facts), facts, TILES), facts)
 
 
 def clamps_in(body: Body) -> set[Expr]:
@@ -87,7 +63,7 @@ def _sure(loop: For, facts: Facts, clamps: set[Expr]) -> dict[Expr, tuple[Expr, 
     for stmt, path in placed((loop,)):
         around = loops_on(path)
         moving = {inner.var for inner in around if inner.kind in TILES}
-        cases: list[tuple[Expr, Expr, list[Expr]]] = [(test, TRUE, [test]) for test in _tests(stmt)]
+        cases: list[tuple[Expr, Expr, list[Expr]]] = [(test, TRUE, [test]) for test in static_tests(stmt)]
         if clamps and isinstance(stmt, Store):
             cases += [(c, *_unclamped(c, moving, facts.along(around))) for c in clamps_in((stmt,)) & clamps]
         for old, new, tests in cases:
@@ -103,58 +79,3 @@ def _at_least_zero(value: Expr) -> Expr:
     form = linear(value)
     below = form.where(lambda _, c: c < 0) * -1 + max(-form.const, 0)
     return below.expr <= (form + below).expr
-
-
-def _hoist(body: Body, facts: Facts) -> Body:
-    """Moves a guard that is the whole body of a loop out of it, or into its bounds."""
-    result: list[Stmt] = []
-    for stmt in body:
-        stmt = map_inside(stmt, facts, _hoist)
-        if isinstance(stmt, For) and stmt.kind == "vectorize":
-            stmt = _same_for_all_lanes(stmt, facts)
-        match stmt:
-            case For(var, body=(If(condition, yes, no),)) if is_static(condition) and var not in condition.free:
-                both = (replace(stmt, body=yes),), renew_buffers((replace(stmt, body=no),)) if no else ()
-                result.append(If(condition, *both) if not no or stmt.kind == "vectorize" else stmt)
-            case For(var, body=(If(condition, yes, ()),)):
-                outside, inside = [], []
-                for part in conjuncts(condition):
-                    if is_static(part) and var not in part.free:
-                        outside.append(part)
-                    elif shorter := _shortened(stmt, part, facts):
-                        stmt = shorter
-                    else:
-                        inside.append(part)
-                result += guarded(outside, (replace(stmt, body=guarded(inside, yes)),))
-            case _:
-                result.append(stmt)
-    return tuple(result)
-
-
-def _shortened(loop: For, test: Expr, facts: Facts) -> For | None:
-    margins = facts.inside(loop).margins(test) if is_static(test) and loop.kind == "serial" else []
-    if len(margins) != 1 or (stride := margins[0].stride(loop.var)) is None or stride.terms or not stride.const:
-        return None
-    limit = divide(margins[0] - linear(loop.var) * stride.const, abs(stride.const), facts)[0]
-    if stride.const < 0:
-        return replace(loop, stop=simplify(minimum(loop.stop, (limit + 1).expr), facts))
-    return replace(loop, start=simplify(maximum(loop.start, (limit * -1).expr), facts))
-
-
-def _same_for_all_lanes(loop: For, facts: Facts) -> For:
-    """Frees of the lane the guards that cannot cut a vector in two, and turns their selects into branches."""
-    inside, lane = facts.inside(loop), loop.var
-    same: dict[Expr, Expr] = {}
-    for test in (test for stmt in statements(loop.body) for test in _tests(stmt) if lane in test.free):
-        if (
-            len(margins := inside.margins(test)) == 1
-            and lane not in divide(margins[0], extent_of(loop) or 1, inside)[0].expr.free
-        ):
-            same[test] = simplify(substitute(test, {lane: ZERO}), facts)
-    match replace_expressions(loop.body, same):
-        case (Store(target, Op("select", (condition, yes, no))),) if (
-            is_static(condition) and lane not in condition.free
-        ):
-            return replace(loop, body=(If(condition, (Store(target, yes),), (Store(target, no),)),))
-        case body:
-            return replace(loop, body=body)
