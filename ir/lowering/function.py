@@ -16,6 +16,7 @@ from .checks import Faults, expand_checks
 from .flatten import flatten, name_repeats
 from .idle import skip_idle_tiles
 from .memory import assign_memory, hoist_shared
+from .narrow import narrow
 from .registers import hoist_invariants, regroup_sums, unroll_for_registers
 from .runs import vector_runs
 from .speculate import speculate
@@ -66,5 +67,5 @@ def lower_function(
     for var, value in reversed([*ids, *threads.ids]):
         if var in reads(body):
             body = (Let(var, simplify(value, facts)), *body)
-    body, scalars = widths.narrow(body, facts)
+    body, scalars = narrow(body, facts, widths)
     return Lowered(declarations + name_repeats(body), threads.count, shared_bytes, scratch, scalars)

@@ -13,6 +13,7 @@ from .blocks import gather_blocks, threads_inside_blocks
 from .collectives import across_lanes
 from .host import Host
 from .matrices import use_matrix_units
+from .narrow import narrow_variables
 from .partials import privatise
 from .widths import Widths
 
@@ -30,7 +31,7 @@ def lower(kernel: Kernel, target: Target) -> Plan:
     body = bracket_copies(use_matrix_units(kernel.body, facts, target))
     crowded = thread_axes(body)["thread"] > target.max_threads  # or nests of one block can share a launch
     body = remove_dead(simplify_body(renew_buffers(body), facts, kept=BLOCK_AXES if crowded else ()))
-    body = widths.narrow_variables(body, facts)
+    body = narrow_variables(body, facts, widths)
     body = privatise(threads_inside_blocks(body, facts), facts, target)
     if target.kind == "cpu":
         body = map_loops(
