@@ -1,0 +1,226 @@
+"""Optimisations that no result reveals: each leaves its mark on the plan, which still computes what the loops do."""
+
+import numpy as np
+import pytest
+from simulator import Memory, simulate
+
+from tkc import CompileError, dsl
+from tkc.ir import driver
+from tkc.ir.analysis.accesses import accesses, placed
+from tkc.ir.facts import extent_of
+from tkc.ir.nodes import If, Op, Store
+from tkc.ir.target import Target
+from tkc.ir.walk import loads, loops, statements, subexpressions
+
+GPU = Target("opencl", units=2)
+CPU = Target("opencl", "cpu", units=2, max_threads=1, vector_bytes=32)
+
+
+def build(text, schedule, target=GPU, **sizes):
+    program = dsl.parse(f"{text}\nschedule s for f:\n    " + schedule.replace("; ", "\n    ") + "\n")
+    kernel = driver.prove(program.kernels["f"])
+    return driver.build(kernel, target, driver.Sizes(sizes), program.schedules[0].directives).plan
+
+
+def numbers(*shape):
+    """Small integers make every sum exact."""
+    return np.random.default_rng(0).integers(-9, 10, shape).astype(np.float32)
+
+
+def check(plan, x, expected, **symbolic):
+    """Every kernel here reads `X` and writes `Y`."""
+    found = simulate(plan, symbolic, {"X": x, "Y": np.zeros_like(expected)})["Y"]
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def code(plan):
+    """The last function, which comes after any that write zeros."""
+    return plan.functions[-1].body
+
+
+def widths(body, name, write=False):
+    """The elements that each read, or each write, of a tensor moves."""
+    return [a.load.dtype.lanes for a in accesses(body, lambda buffer: buffer.name == name) if a.write == write]
+
+
+SHIFTED = """
+kernel f(X: f32[N], out Y: f32[N]):
+    for i in range(N - 1):
+        Y[i + 1] = 2 * X[i + 1]
+"""
+VECTORS = "b, t, v = split(i, 4, 4); bind(b, block.x); bind(t, thread.x); vectorize(v)"
+
+
+def test_pad_aligns_the_vectors_of_a_shifted_loop():
+    plain, padded = (build(SHIFTED, schedule, N=64) for schedule in (VECTORS, f"pad(i, 1); {VECTORS}"))
+    assert max(widths(code(plain), "Y", write=True)) == 1
+    assert max(widths(code(padded), "Y", write=True)) == 4
+    x = numbers(64)
+    check(padded, x, np.r_[np.float32(0), 2 * x[1:]])
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+@pytest.mark.parametrize("early", [0, 1, 21])
+def test_the_iterations_that_pad_adds_do_nothing(target, early):
+    plan = build(SHIFTED, f"pad(i, {early}); b, v = split(i, 4); bind(b, block.x); vectorize(v)", target)
+    for n in (0, 1, 2, 19):
+        x = numbers(n)
+        check(plan, x, 2 * x * (np.arange(n) > 0), N=n)
+
+
+FROM_DATA = """
+kernel f(X: i32[N], out Y: f32[N]):
+    for j in range(N):
+        for i in range(X[j], 8):
+            Y[j] += 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "schedule", "message"),
+    [
+        (SHIFTED, "bind(i, block.x); pad(i, 1)", "cannot pad i: it is bound already"),
+        (FROM_DATA, "pad(i, 1)", "cannot pad i: .* its start depends on data"),
+        (SHIFTED, "pad(i, -1)", "do not fit pad"),
+        (SHIFTED, "j = pad(i, 1)", "do not fit pad"),
+    ],
+    ids=["bound", "data", "negative", "result"],
+)
+def test_pad_is_refused(text, schedule, message):
+    with pytest.raises(CompileError, match=message):
+        build(text, schedule)
+
+
+def test_overlapping_windows_are_read_as_one_run_of_vectors():
+    text = """
+kernel f(X: f32[N + 4], out Y: f32[N]):
+    for i in range(N):
+        Y[i] = X[i] + 2 * X[i + 1] + 3 * X[i + 2] + 4 * X[i + 3]
+"""
+    plan, x = build(text, VECTORS, N=32), numbers(36)
+    assert widths(code(plan), "X") == [4, 4]
+    check(plan, x, x[:32] + 2 * x[1:33] + 3 * x[2:34] + 4 * x[3:35])
+
+
+def test_interleaved_fields_are_read_and_written_as_vectors():
+    text = """
+kernel f(X: f32[N, 3], out Y: f32[N, 2]):
+    for i in range(N):
+        Y[i, 0] = X[i, 0] + X[i, 1]
+        Y[i, 1] = X[i, 2]
+"""
+    plan, x = build(text, VECTORS, N=32), numbers(32, 3)
+    assert widths(code(plan), "X") == [4, 4, 4] and widths(code(plan), "Y", write=True) == [4, 4]
+    check(plan, x, np.c_[x[:, 0] + x[:, 1], x[:, 2]])
+
+
+def test_a_run_is_not_read_ahead_of_the_stores_that_feed_it():
+    text = """
+kernel f(X: f32[N, 8], out Y: f32[N, 8]):
+    for i in range(N):
+        for j in range(7):
+            Y[i, j + 1] = Y[i, j] + X[i, j]
+"""
+    plan, x = build(text, "bind(i, thread.x); unroll(j)", N=4), numbers(4, 8)
+    assert max(widths(code(plan), "X")) == 4 and set(widths(code(plan), "Y")) == {1}
+    check(plan, x, x.cumsum(1) - x)
+
+
+TRIANGLE = """
+kernel f(X: f32[N, K], inout Y: f32[N, N]):
+    for i in range(N):
+        for j in range(N):
+            if j <= i:
+                for k in range(K):
+                    Y[i, j] += X[i, k] * X[j, k]
+"""
+TILED = (
+    "io, jo, ii, ji = tile(i, j, 4, 4); reorder(k, ii, ji); bind(io, block.y); bind(jo, block.x); "
+    "bind(ii, thread.y); bind(ji, thread.x); stage(X, jo, shared)"
+)
+
+
+@pytest.mark.parametrize("n", [12, 10])
+def test_a_block_outside_a_triangle_reads_nothing(n, monkeypatch):
+    plan, x, readers, load = build(TRIANGLE, TILED, N=n, K=3), numbers(n, 3), set(), Memory.load
+
+    def watched(memory, *place):
+        if memory.buffer.name == "X":
+            readers.add(divmod(memory.machine.block, 3))
+        return load(memory, *place)
+
+    monkeypatch.setattr(Memory, "load", watched)
+    check(plan, x, np.tril(x @ x.T))
+    assert readers == {(row, column) for row in range(3) for column in range(row + 1)}
+
+
+CUT_OFF = """
+kernel f(X: f32[N], out Y: f32[N]):
+    for i in range(N):
+        for j in range(max(i - {0}, 0), min(i + {0} + 1, N)):
+            Y[i] += X[j]
+"""
+
+
+@pytest.mark.parametrize(("radius", "extent"), [(1, 3), (4, 9), (200, None)])
+def test_a_short_range_that_borders_cut_off_gets_a_constant_extent(radius, extent):
+    text = CUT_OFF.format(radius)
+    _, window = loops(driver.prove(dsl.parse(text).kernels["f"]).body)
+    assert extent_of(window) == extent
+    plan = build(text, "parallel(i)")
+    for n in (0, 1, 2, 11):
+        x, at = numbers(n), np.arange(n)
+        check(plan, x, (abs(at - at[:, None]) <= radius) @ x, N=n)
+
+
+WINDOW = """
+kernel f(X: f32[N], out Y: f32[N]):
+    for i in range(N):
+        for d in range(3):
+            Y[i] += X[{}]
+"""
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+@pytest.mark.parametrize(
+    ("index", "mode", "sizes"),
+    [("min(max(i + d - 1, 0), N - 1)", "edge", {"N": 64}), ("(i + d - 1) % N", "wrap", {})],
+    ids=["clamped", "wrapped"],
+)
+def test_a_tile_away_from_the_borders_reads_its_window_without_clamps(index, mode, sizes, target):
+    def clamped(body):
+        indices = (index for a in accesses(body, lambda buffer: buffer.name == "X") for index in a.load.indices)
+        return any(isinstance(e, Op) and e.op in ("min", "max", "mod") for i in indices for e in subexpressions(i))
+
+    plan = build(WINDOW.format(index), "b, v = split(i, 4); bind(b, block.x); vectorize(v); unroll(d)", target, **sizes)
+    versions = [(s.body, s.orelse) for s in statements(code(plan)) if isinstance(s, If) and widths(s.body, "X")]
+    assert any(not clamped(inside) and clamped(border) for inside, border in versions)
+    x = numbers(64)
+    padded = np.pad(x, 1, mode)
+    check(plan, x, padded[:-2] + padded[1:-1] + padded[2:], N=64)
+
+
+TOTAL = """
+kernel f(X: f32[N], out Y: f32[1]):
+    for i in range(N):
+        Y[0] += X[i]
+"""
+CHAINS = "o, c, v = split(i, 4, 8); bind(c, vthread); vectorize(v)"
+
+
+def test_each_vthread_of_a_cpu_reduction_has_a_vector_of_partials_to_itself():
+    plan = build(TOTAL, CHAINS, CPU, N=256)
+    ((partials, around),) = (
+        (stmt.target, path)
+        for stmt, path in placed(code(plan))
+        if isinstance(stmt, Store) and any(load.buffer.name == "X" for load in loads(stmt.value))
+    )
+    assert partials.dtype.lanes == 8 and partials.buffer.shape[0].value == 4 * 8
+    assert [loop.var in partials.free for loop in around] == [False, True]
+
+
+@pytest.mark.parametrize("n", [0, 5, 32, 75, 256])
+def test_the_partials_of_all_vthreads_are_combined(n):
+    x = numbers(n)
+    for plan in (build(TOTAL, CHAINS, CPU, N=n), build(TOTAL, CHAINS, CPU)):
+        check(plan, x, x.sum(keepdims=True), N=n)
