@@ -32,6 +32,23 @@ def test_a_folder_imports_only_itself_and_the_ir(folder):
     assert found and {path: names for path, names in found.items() if names} == {}
 
 
+@pytest.mark.parametrize(
+    ("folder", "later"),
+    [
+        ("", "analysis directives lowering auto"),
+        ("analysis", "directives lowering auto"),
+        ("directives", "lowering auto"),
+        ("lowering", "auto"),
+        ("auto", "lowering"),
+    ],
+)
+def test_a_part_of_the_ir_imports_none_that_builds_on_it(folder, later):
+    """Only the driver joins them."""
+    paths = [path for path in (ROOT / "ir" / folder).glob("*.py") if path.name != "driver.py"]
+    names = {name for path in paths for name in imported(path.read_text(), f"tkc.ir.{folder}".rstrip("."))}
+    assert names and not {name for name in names if name.startswith(tuple(f"tkc.ir.{part}." for part in later.split()))}
+
+
 @pytest.mark.parametrize("line", ["import tkc", "from .. import dsl", "def f():\n from tkc.codegen import emit"])
 def test_a_stray_import_is_noticed(line):
     assert strays(line, "tkc.runtime")
