@@ -5,6 +5,7 @@ import pytest
 from simulator import Memory, simulate
 
 from tkc import CompileError, dsl
+from tkc.codegen import emit
 from tkc.ir import driver
 from tkc.ir.analysis.accesses import accesses, placed
 from tkc.ir.facts import extent_of
@@ -198,6 +199,18 @@ def test_a_tile_away_from_the_borders_reads_its_window_without_clamps(index, mod
     x = numbers(64)
     padded = np.pad(x, 1, mode)
     check(plan, x, padded[:-2] + padded[1:-1] + padded[2:], N=64)
+
+
+def test_the_test_for_an_inner_tile_is_printed_alike_every_time():
+    text = """
+kernel f(X: f32[N, N], out Y: f32[N, N]):
+    for i in range(N):
+        for j in range(N):
+            Y[i, j] = X[max(i - 1, 0), max(j - 1, 0)] + X[min(i + 1, N - 1), min(j + 1, N - 1)]
+"""
+    schedule = "io, jo, ii, ji = tile(i, j, 2, 4); bind(io, block.x); unroll(ii); vectorize(ji)"
+    plans = [build(text, schedule) for _ in range(6)]  # all alive, so that their symbols hash differently
+    assert len({emit(plan).text for plan in plans}) == 1
 
 
 TOTAL = """

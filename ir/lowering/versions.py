@@ -17,7 +17,7 @@ from .guards import hoist_guards, static_tests
 HALO = 16  # how far an index may leave its range, for wrapping around to count as rare
 
 
-def version(body: Body, facts: Facts, target: Target, clamps: set[Expr]) -> Body:
+def version(body: Body, facts: Facts, target: Target, clamps: list[Expr]) -> Body:
     def visit(stmts: Body, here: Facts, kinds: tuple[str, ...]) -> Body:
         result: list[Stmt] = []
         for stmt in stmts:
@@ -38,10 +38,10 @@ def version(body: Body, facts: Facts, target: Target, clamps: set[Expr]) -> Body
     return hoist_guards(visit(hoist_guards(body, facts), facts, TILES), facts)
 
 
-def clamps_in(body: Body) -> set[Expr]:
-    """The outermost `min`, `max` and `%` of each index."""
+def clamps_in(body: Body) -> list[Expr]:
+    """The outermost `min`, `max` and `%` of each index, in the order of their first use."""
     atoms = (atom for access in accesses(body) for index in access.load.indices for atom in linear(index).terms)
-    return {atom for atom in atoms if isinstance(atom, Op) and atom.op in ("min", "max", "mod")}
+    return [atom for atom in dict.fromkeys(atoms) if isinstance(atom, Op) and atom.op in ("min", "max", "mod")]
 
 
 def _unclamped(expr: Expr, moving: set[Var], facts: Facts) -> tuple[Expr, list[Expr]]:
@@ -57,7 +57,7 @@ def _unclamped(expr: Expr, moving: set[Var], facts: Facts) -> tuple[Expr, list[E
     return expr, []
 
 
-def _sure(loop: For, facts: Facts, clamps: set[Expr]) -> dict[Expr, tuple[Expr, Expr]]:
+def _sure(loop: For, facts: Facts, clamps: list[Expr]) -> dict[Expr, tuple[Expr, Expr]]:
     """The guards and clamps that vary over a tile, each with a simpler value and when it always has that."""
     found: dict[tuple[Expr, Expr], list[Expr]] = defaultdict(list)
     for stmt, path in placed((loop,)):
@@ -65,7 +65,7 @@ def _sure(loop: For, facts: Facts, clamps: set[Expr]) -> dict[Expr, tuple[Expr, 
         moving = {inner.var for inner in around if inner.kind in TILES}
         cases: list[tuple[Expr, Expr, list[Expr]]] = [(test, TRUE, [test]) for test in static_tests(stmt)]
         if clamps and isinstance(stmt, Store):
-            cases += [(c, *_unclamped(c, moving, facts.along(around))) for c in clamps_in((stmt,)) & clamps]
+            cases += [(c, *_unclamped(c, moving, facts.along(around))) for c in clamps_in((stmt,)) if c in clamps]
         for old, new, tests in cases:
             for test in tests:
                 margins = [] if test.free.isdisjoint(moving) else facts.along(around).margins(test)
