@@ -293,13 +293,13 @@ class Scheduling:
         needed = uses(producer.body) - own - uses(self.body)
         if producer.buffer not in declared(self.body) or not needed <= {p.symbol for p in self.kernel.params}:
             raise Refusal(f"cannot fuse {tensor}: it is fused already, or a loop around its producer was changed")
-        self.body = remove_dead(without(self.body, {producer.buffer}))
+        self.body = without(self.body, {producer.buffer})  # what it reads must stay until it is put back
         return producer
 
     def _inline(self, tensor: str) -> None:
         producer = self._take_producer(tensor)
-        self.source = inline(remove_dead(without(self.source or (), {producer.buffer})), self.facts, producer)
-        self.body = inline(self.body, self.facts, producer)
+        self.source = remove_dead(inline(without(self.source or (), {producer.buffer}), self.facts, producer))
+        self.body = remove_dead(inline(self.body, self.facts, producer))
 
     def _compute_at(self, tensor: str, at: set[Var]) -> None:
         producer = self._take_producer(tensor)
