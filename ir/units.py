@@ -2,14 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+from typing import NamedTuple
 
-from .nodes import Expr
+from .evaluate import evaluate
+from .nodes import Const, Expr
 from .target import Target
 from .types import BF16, F16, I8, DType
 
 ROW, COLUMN, DEPTH = MATRIX_AXES = ("matrix.row", "matrix.column", "matrix.depth")
 Shape = tuple[int, int, int]  # rows, columns and depth
 Layout = Callable[[Expr, Expr], tuple[Expr, Expr]]  # from a lane and an element of its fragment to a place in a tile
+
+
+class Rows(NamedTuple):
+    held: int  # those that one lane has a part of
+    step: int  # from one of those to the next
+    partners: tuple[int, ...]  # the bits of a lane's number that do not change its rows
 
 
 @dataclass(frozen=True)
@@ -28,12 +38,24 @@ class Unit:
     run: int = 1  # a lane holds this many sums side by side
     operands: tuple[Layout, Layout] | None = None
     held: int = 0  # elements of an operand in each lane
+    chains: bool = False  # a tile of sums is laid out as the first operand of another product must be
     opaque: bool = False  # the driver hides its layout: `sums` only shares out a tile that is in shared memory
 
     @property
     def count(self) -> int:
         """The sums in each lane."""
         return self.shape[0] * self.shape[1] // self.lanes
+
+    @cached_property
+    def rows(self) -> "Rows | None":
+        """How the lanes share the rows of the sums, if that is known."""
+
+        def row(lane: int, element: int) -> int:
+            return int(evaluate(self.sums(Const(lane), Const(element))[0], {}))
+
+        own = sorted({row(0, element) for element in range(self.count)})
+        partners = tuple(1 << n for n in range(self.lanes.bit_length() - 1) if row(1 << n, 0) == 0)
+        return None if self.opaque else Rows(len(own), gcd(*own), partners)
 
     @property
     def asynchronous(self) -> bool:
@@ -78,9 +100,9 @@ def _nvidia(target: Target, dtype: DType) -> Iterator[Unit]:
         return e // (2 * each) * 8 + lane // 4, (e // each % 2 * 4 + lane % 4) * each + e % each
 
     if target.language == "cuda" and nvidia_generation(target) == 90 and dtype.is_float:
-        yield from (Unit("wgmma", dtype, 128, (64, columns, 16), sums, 2) for columns in (256, 192, 128, 64))
+        yield from (Unit("wgmma", dtype, 128, (64, n, 16), sums, 2, None, 8, chains=True) for n in (256, 192, 128, 64))
     if nvidia_generation(target) >= 80:  # two instructions side by side, so that each operand is one `ldmatrix`
-        yield Unit("mma", dtype, 32, (16, 16, 8 * each), sums, 2, (a, b), 4 * each)
+        yield Unit("mma", dtype, 32, (16, 16, 8 * each), sums, 2, (a, b), 4 * each, chains=each == 2)
 
 
 def _amd(target: Target, dtype: DType) -> Iterator[Unit]:

@@ -17,6 +17,7 @@ from ..nodes import Alloc, Body, Buffer, Const, For, Op, Stmt, Store, Var
 from ..schedule import Directive
 from ..walk import declared, expressions, is_static, loops, statements, uses
 from .estimates import Estimates
+from .matrix_rows import MatrixRows
 from .nest import Nest, chain
 from .script import Script
 
@@ -97,8 +98,14 @@ class Arrangement:
         """The loops that nobody has scheduled, each with those around it."""
         for loop, path in placed(self.state.body):
             around = [step for step in path if isinstance(step, For)]
-            if isinstance(loop, For) and loop.kind == "serial" and not any(map(bound_by_hand, (*around[:1], loop))):
+            if not isinstance(loop, For) or loop.kind != "serial":
+                continue
+            if not bound_by_hand(outermost := (*around, loop)[0]) and not self._takes_a_unit(outermost):
                 yield loop, around
+
+    def _takes_a_unit(self, outermost: For) -> bool:
+        found = MatrixRows.of(Nest.of(outermost, self.state.facts, self.sizes), self.state.target)
+        return bool(found and any(found.options()))
 
     def _moves(self) -> Iterator[Move]:
         for loop, around in self._free_loops():
@@ -175,21 +182,24 @@ class Arrangement:
             return
         if any(other in uses(producer.body) for other in self.fused):
             return
-        outer = len(
-            [
-                loop
-                for loop in accesses_to(buffer, body)[0].loops
-                if loop.var not in producer.variables and loop in read[0].loops
-            ]
-        )
-        repeats = sum(self._runs(access.loops[outer:]) for access in {a.load: a for a in read}.values()) / sizes.count(
-            buffer
-        )
+        common = [
+            x for x in accesses_to(buffer, body)[0].loops if x.var not in producer.variables and x in read[0].loops
+        ]
+        if common and self._takes_a_unit(common[0]):
+            return
+        runs = sum(self._runs(access.loops[len(common) :]) for access in {a.load: a for a in read}.values())
+        repeats = runs / sizes.count(buffer)
         cost = sizes.work(producer.body)
         even = all(linear(index).stride(x.var) for a in read for index in a.load.indices for x in a.loops)  # a window
+        apart = not any(loop.independent for loop in common)  # the producer is a nest of its own
         if repeats <= 1.05 or (len(producer.body) == 1 and not any(loops(producer.body)) and repeats <= 3):
             self.attempt(Move("inline", (buffer,)))
-        elif even and repeats * cost <= CHEAP and all(sizes.exact(x.stop - x.start) for x in loops(producer.body)):
+        elif (
+            even
+            and apart
+            and repeats * cost <= CHEAP
+            and all(sizes.exact(x.stop - x.start) for x in loops(producer.body))
+        ):
             self.fused.append(buffer)
 
     def _runs(self, around: list[For]) -> int:

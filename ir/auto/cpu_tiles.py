@@ -129,7 +129,7 @@ class CpuTiles:
         ):
             order = [lane, *order[:-1]]  # the other loops pass over one panel, which stays in the cache
         tiles = {var: ceil(nest.trips(var) / cells[var]) for var in order}
-        work = arithmetic(nest, vectors) + 4 * len(nest.references) * prod(vectors.values())
+        work = 1 + arithmetic(nest, vectors) + 4 * len(nest.references) * prod(vectors.values())
         left = max(1, min(TASK / work, prod(tiles.values()) / (8 * self.target.units)))
         left = 1e9 if prod(tiles.values()) * work < TASK * 4 else left
         pieces = {}

@@ -29,7 +29,9 @@ class GpuRows(Rows):
                 deep = min(max(min(threads, most) // count, 1), 1 << max(self.longest // 4, 1).bit_length() - 1)
                 yield partial(self._write, deep, deep * count, depth, True)
         choices = combinations(
-            [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * max(vectors, lanes)] or [1], (128, 256, 64), (4, 8, 2, 16)
+            [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * max(vectors, lanes)] or [1],
+            (128, 256, 64),
+            (4, 8, 2, 16),
         )
 
         def distance(choice: tuple[int, ...]) -> float:

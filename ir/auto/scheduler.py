@@ -18,6 +18,7 @@ from .cpu_tiles import CpuTiles
 from .estimates import Estimates
 from .gpu_rows import GpuRows
 from .gpu_tiles import GpuTiles
+from .matrix_rows import MatrixRows
 from .matrix_tiles import MatrixTiles
 from .nest import Nest
 from .rows import Rows
@@ -85,7 +86,7 @@ def _on_host(stmt: Stmt, nest: Nest, target: Target) -> bool:
 
 
 def _with_matrix_units(nest: Nest, target: Target, finite: bool) -> Iterator[Option]:
-    others, matrix = _options(nest, target), MatrixTiles.of(nest, target, finite)
+    others, matrix = _options(nest, target), MatrixTiles.of(nest, target, finite) or MatrixRows.of(nest, target)
     for turn, option in enumerate(islice(matrix.options(), 60) if matrix else ()):
         yield option
         yield from islice(others, turn % 12 == 1)

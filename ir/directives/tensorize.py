@@ -125,7 +125,7 @@ class Tensorizing:
         kinds = {var: kind for axis, kind in zip(axes, MATRIX_AXES, strict=True) for var in axis}
 
         def change(loop: For, here: Facts) -> Body:
-            if is_concurrent(loop):
+            if is_concurrent(loop) and loop.kind != kinds[loop.var]:
                 raise Refusal(f"{loop.var.name} is already {loop.kind}", "split it to give its parts different kinds")
             if extent_of(loop) is None:
                 raise Refusal("a matrix unit works on tiles of constant extents", "split the loops first")

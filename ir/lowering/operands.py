@@ -1,5 +1,6 @@
 """The operands of a matrix unit: how their tiles lie in shared memory, and how lanes load fragments of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import gcd
@@ -106,9 +107,19 @@ class Operand:
             i, k = layout(lane, n * (step * each))
             copy = Store(word(n * step, step), self.chunk(across + i, depth + k, step * each))
             return loop_over(n, count // step, (copy,), "unroll")
-        fields = []
-        for part in range(each):
-            i, k = layout(lane, n * each + part)
-            bits = Op("bitcast", (self.at(across + i, depth + k),), DTYPES[f"u{unit.dtype.bits}"])
-            fields.append(Op("shl", (cast(bits, U32), Const(part * unit.dtype.bits, U32)), U32))
-        return loop_over(n, count, (Store(word(n), reduce(lambda a, b: Op("bitor", (a, b), U32), fields)),), "unroll")
+
+        def element(e: Expr) -> Expr:
+            i, k = layout(lane, e)
+            return self.at(across + i, depth + k)
+
+        return packed(unit, words, element)
+
+
+def packed(unit: Unit, words: Load, element: Callable[[Expr], Expr]) -> Body:
+    """Fills the words that start at `words` with the elements of a fragment, one by one."""
+    n, each, fields = Var("word"), 4 // unit.dtype.bytes, []
+    for part in range(each):
+        bits = Op("bitcast", (element(n * each + part),), DTYPES[f"u{unit.dtype.bits}"])
+        fields.append(Op("shl", (cast(bits, U32), Const(part * unit.dtype.bits, U32)), U32))
+    word = reduce(lambda a, b: Op("bitor", (a, b), U32), fields)
+    return loop_over(n, unit.held // each, (Store(words.buffer[*words.indices[:-1], n], word),), "unroll")

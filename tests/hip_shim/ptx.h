@@ -18,6 +18,8 @@ PTX_VECTORS(float, float) PTX_VECTORS(int, int) PTX_VECTORS(uint, unsigned)
 
 static unsigned __cvta_generic_to_shared(const void *cell) { return (const char *)cell - __start_shim_shared; }
 
+template <class T> static T __shfl_sync(unsigned, T value, int lane) { return __shfl(value, lane); }
+
 struct ptx_operand {
     void *place;
     template <class T> ptx_operand(const T &value) : place((void *)&value) {}
@@ -77,17 +79,26 @@ static float ptx_described(unsigned long long descriptor, bool turned, int acros
     return ptx_half(ptx_swizzled(start + offset), bf16);
 }
 
-static std::function<void()> ptx_wgmma(const char *text, const ptx_operand *x, int count) {
-    const auto a = x[count].as<unsigned long long>(), b = x[count + 1].as<unsigned long long>();
+static std::function<void()> ptx_wgmma(const char *text, const ptx_operand *x, int operands) {
+    const bool held = strstr(text, "}, {");  // the first operand is in four registers
+    const int count = operands - (held ? 5 : 2);
+    const auto a = held ? 0 : x[count].as<unsigned long long>(), b = x[operands - 1].as<unsigned long long>();
     const bool a_turned = text[strlen(text) - 5] == '1', b_turned = text[strlen(text) - 2] == '1';
+    struct { unsigned short all[32][4][2]; } warp{};
+    unsigned mine[4];
+    for (int n = 0; held && n < 4; n++) mine[n] = x[count + n].as<unsigned>();
+    if (held) shim.exchange(mine, warp.all, sizeof mine);
     const bool bf16 = strstr(text, "bf16");
     const int lane = threadIdx.x % 128;
     float *sums = &x[0].as<float>();
     return [=] {
         for (int e = 0; e < count; e++) {
             const int row = lane / 32 * 16 + lane % 32 / 4 + (e & 2) * 4, column = e / 4 * 8 + lane % 4 * 2 + e % 2;
-            for (int k = 0; k < 16; k++)
-                sums[e] += ptx_described(a, a_turned, row, k, bf16) * ptx_described(b, b_turned, column, k, bf16);
+            for (int k = 0; k < 16; k++) {
+                const float first = held ? ptx_half(&warp.all[row % 8 * 4 + k / 2 % 4][row / 8 % 2 + k / 8 * 2][k % 2], bf16)
+                                         : ptx_described(a, a_turned, row, k, bf16);
+                sums[e] += first * ptx_described(b, b_turned, column, k, bf16);
+            }
         }
     };
 }
@@ -111,7 +122,7 @@ static void ptx(const char *text, std::initializer_list<ptx_operand> operands) {
         memset(to, 0xff, last());
         copies.add([=, size = last()] { memcpy(to, from, size); });
     }
-    else if (is("wgmma.mma_async")) products.add(ptx_wgmma(text, x, operands.size() - 2));
+    else if (is("wgmma.mma_async")) products.add(ptx_wgmma(text, x, operands.size()));
     else if (is("wgmma.commit_group")) products.commit();
     else if (is("wgmma.wait_group")) products.wait(last());
     else if (*text && !is("wgmma.fence") && !is("fence.")) fprintf(stderr, "no model of %s\n", text), __builtin_trap();
