@@ -185,7 +185,7 @@ kernel f(X: f32[N], out Y: f32[N]):
 @pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
 @pytest.mark.parametrize(
     ("index", "mode", "sizes"),
-    [("min(max(i + d - 1, 0), N - 1)", "edge", {"N": 64}), ("(i + d - 1) % N", "wrap", {})],
+    [("min(max(i + d - 1, 0), N - 1)", "edge", {"N": 64}), ("(i + d - 1) % N", "wrap", {"N": 64})],
     ids=["clamped", "wrapped"],
 )
 def test_a_tile_away_from_the_borders_reads_its_window_without_clamps(index, mode, sizes, target):

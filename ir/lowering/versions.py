@@ -52,8 +52,9 @@ def _unclamped(expr: Expr, moving: set[Var], facts: Facts) -> tuple[Expr, list[E
             a, conditions = _unclamped(a, moving, facts)
             return a, [*conditions, a <= b if op == "min" else b <= a]
         case Op("mod", (a, b)) if b.free.isdisjoint(moving) and not a.free.isdisjoint(moving):
-            if facts.interval(b)[1] > 2 * HALO and holds(within([a + HALO], [b + 2 * HALO]), facts):
-                return a, [a >= 0, a < b]
+            for index in (a, linear(a - b).expr):  # `(x + N - 1) % N` is mostly `x - 1`
+                if facts.interval(b)[1] > 2 * HALO and holds(within([index + HALO], [b + 2 * HALO]), facts):
+                    return index, [index >= 0, index < b]
     return expr, []
 
 
