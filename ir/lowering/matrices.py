@@ -70,7 +70,7 @@ def _columns(body: Body, tiles: set[Buffer]) -> set[Var]:
     return {
         loop.var
         for access in accesses(body, tiles.__contains__)
-        for row, loop in pairwise(access.loops)
+        for row, loop in pairwise(access.loops[-2:])
         if row.kind == ROW and loop.kind == "serial" and loop.var in access.load.indices and extent_of(loop)
     }
 
