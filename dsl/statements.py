@@ -221,7 +221,8 @@ class Statements(Expressions):
             raise iterator.error("a loop runs over `range(...)` or `grid(...)`", hint or self.suggest("enumerate"))
         if len(ranges) != len(names.children):
             hint = "name one variable for each extent, as in `for i, j in grid(M, N):`"
-            raise names.error(f"expected {len(ranges)} loop variables, not {len(names.children)}", hint)
+            wanted = f"{len(ranges)} loop variable{'s' * (len(ranges) != 1)}"
+            raise names.error(f"expected {wanted}, not {len(names.children)}", hint)
         self.descend(names, len(ranges))
         axes = [self._axis(name, node) for name, node in zip(names.children, ranges, strict=True)]
         outer, counters, changed = frame.names, frame.counters, flow.assigned(block)
