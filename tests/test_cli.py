@@ -60,6 +60,15 @@ def test_run_takes_files_and_scalars_and_makes_up_the_rest():
     assert list(np.load("result")) == [10, 20, 30]
 
 
+def test_run_shows_a_scalar_as_it_was_given():
+    assert "gain=0.1)" in tkc("run scale.tk -d interp --size N=1,K=1 -i gain=0.1")
+
+
+def test_run_picks_sizes_when_a_given_one_empties_a_tensor():
+    Path("halve.tk").write_text("kernel halve(x: f32[N, W], out y: f32[N, W // 2]):\n    pass\n")
+    assert re.search(r"y: f32\[\d+, 0\]", tkc("run halve.tk -d interp --size W=1"))
+
+
 def test_bf16_results_can_be_inputs():
     tkc("run scale.tk -d interp -D T=bf16 --size N=3,K=4 -o z=z.npy")
     tkc("run scale.tk -d interp -D T=bf16 --size N=3 -i w=z.npy -o z=again.npy")

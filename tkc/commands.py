@@ -109,7 +109,7 @@ class Request:
         check(kernel.ir.requires, work.symbols(kernel.ir, values))
         for name, shape in kernel.shapes({name: int(values[name]) for name in signature.sizes}).items():
             kernel.device.pool.layout(shape, host_type(signature.tensors[name].dtype))  # refuses one that is too large
-        chosen = ", ".join(f"{name}={values[name]}" for name in [*signature.sizes, *signature.converters])
+        chosen = ", ".join(f"{name}={_brief(values[name])}" for name in [*signature.sizes, *signature.converters])
         click.echo(f"{click.style(kernel.name, bold=True)}({chosen}) on {kernel.device}")
         return compare.run_random(kernel, values, tensors, self.seed)
 
@@ -128,6 +128,11 @@ def _number(name: str, text: str) -> Number:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     raise ArgumentError(f"{name} is a scalar, and {text!r} is not a number")
+
+
+def _brief(number: Number) -> Number:
+    """Without the digits that rounding to `f32` adds."""
+    return float(f"{number:.7g}") if isinstance(number, float) else number
 
 
 def _read(path: Path, signature: Signature, name: str) -> HostArray:

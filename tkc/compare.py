@@ -69,7 +69,8 @@ def run_random(
             return arguments, results(kernel, arguments)
         except BoundsError as error:
             failure = error
-    raise BoundsError(f"{failure}\nhint: the inputs were random; give real ones") if drawn else failure
+    hint = "the inputs were random; give real ones, or sizes that fit each other"
+    raise BoundsError(f"{failure}\nhint: {hint}") if drawn else failure
 
 
 def tolerances(kernel: Kernel, values: Mapping[str, Number], dtype: DType) -> tuple[float, float]:

@@ -30,6 +30,7 @@ def choose(
     sizes = [size.name for size in kernel.sizes if size.name not in fixed]
     unset = [p for p in scalars if p.name not in fixed]
     tensors = [p.symbol for p in kernel.params if isinstance(p.symbol, Buffer)]
+    extents = [extent for t in tensors for extent in t.shape if any(var.name in sizes for var in extent.free)]
     if not sizes and not unset:
         return fixed
     chance = random.Random(0)
@@ -49,7 +50,7 @@ def choose(
         known = work.symbols(kernel, values)
         least = 0 if 0 in given.values() or 0 in (below or {}).values() else 1
         return all(evaluate(require.condition, known) for require in kernel.requires) and all(
-            extent >= least for tensor in tensors for extent in work.shape(tensor, known)
+            evaluate(extent, known) >= least for extent in extents
         )
 
     best = None
