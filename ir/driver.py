@@ -56,13 +56,15 @@ def prove(kernel: Kernel) -> Kernel:
     kernel = prove_bounds(replace(kernel, body=forward_variables(kernel.body)))
     facts = Facts.of(kernel)
     body = classes.mark_independent(steady_ranges(privatise_variables(kernel.body, facts), facts), facts)
-    if any(loop.kind != "serial" for loop in loops(body)):
-        schedule(replace(kernel, body=body), ())
 
     def promise(loop: For, here: Facts) -> Body:
-        return (mark(loop, here, loop.kind) if classes.classify(loop, here).ordered else loop,)
+        return (mark(loop, here, loop.kind, written=True) if classes.classify(loop, here).ordered else loop,)
 
-    return replace(kernel, body=map_loops(body, facts, lambda loop: loop.kind == "parallel", promise))
+    with Scheduling(kernel, ANY_GPU).blaming():
+        kernel = replace(kernel, body=map_loops(body, facts, lambda loop: loop.kind == "parallel", promise))
+    if any(loop.kind != "serial" for loop in loops(body)):
+        schedule(kernel, ())
+    return kernel
 
 
 def schedule(kernel: Kernel, directives: Directives) -> Kernel:

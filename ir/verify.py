@@ -30,6 +30,7 @@ class _Verifier:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.sizes: Symbols = frozenset(kernel.sizes)
+        self.scalars: Symbols = frozenset(param.symbol for param in kernel.params if param.mode == "scalar")
         self.read_only = {param.symbol for param in kernel.params if param.mode == "in"}
         self.typed: set[Expr] = set()
 
@@ -43,9 +44,9 @@ class _Verifier:
             _expect(require.condition.dtype == BOOL, "a condition that is no bool", require.condition)
         self.body(self.kernel.body, self.sizes | set(symbols), looping=False)
 
-    def shape(self, buffer: Buffer) -> None:
+    def shape(self, buffer: Buffer, others: Symbols = frozenset()) -> None:
         for extent in buffer.shape:
-            self.expr(extent, self.sizes)
+            self.expr(extent, self.sizes | others)
             _expect(extent.dtype == I64, "an extent that is no i64", extent)
 
     def body(self, body: Body, visible: Symbols, looping: bool) -> None:
@@ -53,7 +54,7 @@ class _Verifier:
             match stmt:
                 case Alloc(buffer):
                     _expect(buffer not in visible, "a second declaration", stmt)
-                    self.shape(buffer)
+                    self.shape(buffer, self.scalars)
                     visible |= {buffer}
                 case Store(target, value):
                     self.expr(target, visible)

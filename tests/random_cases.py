@@ -171,7 +171,12 @@ class Case:
             if wanted == "a false promise" or not runs:
                 return "unchecked"
             for what, run in runs.items():
-                agree(outcome(run, self.numbers, arrays), wanted, what)
+                got = outcome(run, self.numbers, arrays)
+                if wanted == "a bad index" and not isinstance(got, str):  # right only if that read has no effect
+                    for index in range(TABLE):
+                        agree(got, outcome(interpreted, self.kernel, self.numbers, mended(arrays, index)), what)
+                else:
+                    agree(got, wanted, what)
             return "accepted"
         except Exception as error:
             error.add_note(str(self))
@@ -191,6 +196,10 @@ class Case:
         if steps <= 2e6 and not uses_matrix_units(compiled.plan):
             runs["the plan"] = partial(simulate, compiled.plan)
         return runs
+
+
+def mended(arrays, index):
+    return {n: np.where((a < 0) | (a >= TABLE), index, a) if n[0] == "I" else a for n, a in arrays.items()}
 
 
 def agree(got, wanted, what):

@@ -229,7 +229,7 @@ class Scheduling:
         def change(loop: For, facts: Facts) -> Body:
             if loop.kind not in ("serial", "parallel", kind):
                 raise Refusal(f"{loop.var.name} is already {loop.kind}", "split it to give its parts different kinds")
-            return (mark(loop, facts, kind),)
+            return (mark(loop, facts, kind, written=True),)
 
         chosen = self.loops(name)
         self._change(chosen, change)

@@ -30,8 +30,8 @@ def is_concurrent(loop: For) -> bool:
     return loop.kind not in ("serial", "unroll")
 
 
-def mark(loop: For, facts: Facts, kind: str) -> For:
-    """Gives a loop its kind, if its iterations allow that."""
+def mark(loop: For, facts: Facts, kind: str, written: bool = False) -> For:
+    """Gives a loop its kind, if its iterations allow that. `parallel` is a promise only where the user has `written` it."""
     if kind in ("serial", "unroll"):
         return replace(loop, kind=kind)
     found = classify(loop, facts)
@@ -41,8 +41,10 @@ def mark(loop: For, facts: Facts, kind: str) -> For:
         raise Refusal(f"{refusal}: it has a `break`")
     if found.ordered:
         certain = next((conflict for conflict in conflicts(loop, facts) if conflict.certain), None)
-        if kind != "parallel" or certain:
-            raise Dependence(refusal, found.ordered if found.ordered.certain else certain or found.ordered)
+        if kind != "parallel" or certain or not written:
+            error = Dependence(refusal, found.ordered if found.ordered.certain else certain or found.ordered)
+            error.subject = loop
+            raise error
         loop = replace(loop, independent=True, promised=True)
     elif found.ties:
         raise Dependence(refusal, found.ties)

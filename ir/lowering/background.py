@@ -22,6 +22,16 @@ def bracket_copies(body: Body) -> Body:
     return transform(body, visit)
 
 
+def meet_after_waits(body: Body) -> Body:
+    """A thread only waits for its own copies, so a barrier must follow."""
+    result: list[Stmt] = []
+    for stmt, following in zip(body, (*body[1:], None), strict=False):
+        result.append(map_bodies(stmt, meet_after_waits))
+        if isinstance(stmt, Sync) and stmt.name == "await_copies" and not isinstance(following, Barrier):
+            result.append(Barrier())
+    return tuple(result)
+
+
 def copy_in_background(body: Body) -> Body:
     """Takes a thread's code, with its barriers and vectors in place."""
     names = {stmt.name for stmt in statements(body) if isinstance(stmt, Sync)}
@@ -36,13 +46,11 @@ def copy_in_background(body: Body) -> Body:
     def visit(stmts: Body) -> Body:
         result: list[Stmt] = []
         copying = False
-        for stmt, following in zip(stmts, (*stmts[1:], None), strict=False):
+        for stmt in stmts:
             if stmt in (START, COMMIT):
                 copying = stmt == START
             if stmt != START:
                 result += transform((stmt,), start) if copying else (map_bodies(stmt, visit),)
-            if isinstance(stmt, Sync) and stmt.name == "await_copies" and not isinstance(following, Barrier):
-                result.append(Barrier())
         return tuple(result)
 
     body = visit(body) if names else body

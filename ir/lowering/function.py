@@ -10,7 +10,7 @@ from ..plan import Let
 from ..simplify import remove_dead, renew_buffers, simplify, simplify_body
 from ..target import Target
 from ..walk import reads, transform
-from .background import copy_in_background
+from .background import copy_in_background, meet_after_waits
 from .barriers import place_barriers
 from .checks import Faults, expand_checks
 from .flatten import flatten, name_repeats
@@ -49,7 +49,7 @@ def lower_function(
     threads = Threads.of(body, target)
     body = fit_threads(skip_idle_tiles(renew_buffers(body), facts), facts, threads, target)
     body, scratch = assign_memory(body, facts, threads, target)
-    body = per_thread(place_barriers(body, threads), threads, target)
+    body = per_thread(meet_after_waits(place_barriers(body, threads)), threads, target)
     shared, body, shared_bytes = hoist_shared(body, target)
     facts = facts.along(threads.ranges)
     body = unroll_for_registers(simplify_body(expand_checks(body, faults, target.kind == "gpu"), facts))

@@ -13,7 +13,7 @@ from ..plan import HOST_OPERATORS, Fill, Function, Launch, Read
 from ..simplify import simplify
 from ..target import Target
 from ..types import BOOL, I32, I64
-from ..walk import breaks, is_static, map_own, reads, statements, subexpressions, uses, writes
+from ..walk import breaks, is_static, map_own, reads, rebuffer, statements, subexpressions, uses, writes
 from .blocks import has_blocks
 from .checks import Faults
 from .function import lower_function
@@ -43,8 +43,10 @@ class Host:
             users = [n for n, (_, run) in enumerate(runs) if alloc.buffer in uses(run)]
             if len(users) == 1 and not runs[users[0]][0]:
                 private[users[0]] = (*private.get(users[0], ()), alloc)
-            else:
-                self.scratch.append(alloc.buffer)
+            else:  # whatever it was declared as, every launch must see it
+                common = {alloc.buffer: replace(alloc.buffer, scope="global")} if alloc.buffer.scope == "local" else {}
+                runs = [(host, rebuffer(run, common)) for host, run in runs]
+                self.scratch.append(common.get(alloc.buffer, alloc.buffer))
         steps: Body = ()
         for n, (host, run) in enumerate(runs):
             if not host:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..analysis.accesses import map_loops, operand_paths, placed
+from ..analysis.accesses import accesses, map_loops, operand_paths, placed
 from ..build import all_of, guarded, loop_over, negate, select, within, zero
 from ..evaluate import evaluate
 from ..facts import Facts, extent_of
@@ -24,6 +24,7 @@ from ..walk import (
     substitute_in,
     transform,
     uses,
+    writes,
 )
 from .collectives import communicates
 
@@ -39,7 +40,9 @@ def vector_math(body: Body, facts: Facts) -> Body:
         inner = [stmt for stmt in statements(loop.body) if isinstance(stmt, For) and stmt.kind == "vectorize"]
         if not loop.independent or inner or _has_vectors(loop) or (communicates(loop) and not _shuffles_lanes(loop)):
             return (loop,)
-        widener = Widener(loop, outside)
+        if any(a.write and loop.var not in a.load.free for a in accesses(loop.body, lambda b: b.scope == "shared")):
+            return (loop,)  # each iteration stages its own copy in the one array
+        widener = Widener(loop, outside, outside - writes(body))
         return widener.body(widener.spread_variables(transform(loop.body, widener.counted)), here.inside(loop), ())
 
     return map_loops(body, facts, lambda loop: loop.kind == "vectorize", widen)
@@ -64,6 +67,7 @@ def _shuffles_lanes(loop: For) -> bool:
 class Widener:
     loop: For
     globals: set[Buffer]
+    inputs: set[Buffer]  # those that no block writes, so that any element may be read
     setup: list[Stmt] = field(default_factory=list)  # what the statement being widened needs before it
     running: list[Load] = field(default_factory=list)  # for each loop with a `break`, the lanes still in it
     uniform: set[Buffer] = field(default_factory=set)  # the loop's variables that are the same in all lanes
@@ -178,7 +182,7 @@ class Widener:
         forms = [flat_form(lane, facts) for lane in lanes if isinstance(lane, Load)]
         low, high = (end(form.const for form in forms) for end in (min, max))
         near = all(form.terms == forms[0].terms for form in forms) and 4 <= high - low + 1 <= CLOSE * self.count
-        if not near or load.buffer not in self.globals:
+        if not near or load.buffer not in self.inputs:
             return lanes
         span = high - low + 1
         dtype = load.dtype.vector(min(self.count, 1 << span.bit_length() - 1))
