@@ -108,6 +108,7 @@ class GpuTiles:
             return inf
         tiling = self.tiling(point)
         doubts = 0.1 * (len(self.inners) - choices.depth) + 1e-4 * (choices.vector != tiling.vector)
+        doubts += 0.01 * (not tiling.held)  # the driver cannot hoist a load across a background copy
         return cycles(tiling, self.target) * (1 + doubts)
 
     def write(self, tiling: Tiling, script: Script) -> None:
