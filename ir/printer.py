@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from .evaluate import converter
 from .nodes import (
+    FALSE,
     ZERO,
     Alloc,
     Body,
@@ -265,7 +266,7 @@ class _Printer:
 
     def branches(self, stmt: If, word: str) -> Iterator[str]:
         yield f"{word} {self.free(stmt.condition)}:"
-        yield from self.block(stmt.body)
+        yield from self.block(() if stmt.condition == FALSE else stmt.body)  # which could hold a certain bad index
         if len(stmt.orelse) == 1 and isinstance(stmt.orelse[0], If):
             yield from self.branches(stmt.orelse[0], "elif")
         elif stmt.orelse:

@@ -138,6 +138,8 @@ def simplify_body(body: Body, facts: Facts, unwrap: bool = True, kept: tuple[str
 def _simplify_statement(stmt: Stmt, facts: Facts, unwrap: bool, kept: tuple[str, ...]) -> Body:
     stmt = map_own(stmt, lambda expr: simplify(expr, facts))
     match stmt:
+        case Store(Load(indices=()) as variable, value) if value == variable:
+            return ()
         case For():
             extent = extent_of(stmt)
             if unwrap and extent == 1 and stmt.kind not in kept and not breaks(stmt.body):

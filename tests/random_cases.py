@@ -38,6 +38,7 @@ from tkc.ir.printer import show
 from tkc.ir.schedule import Schedule
 from tkc.ir.target import Target
 from tkc.ir.verify import verify
+from tkc.ir.walk import declared
 from tkc.runtime.device import Code
 from tkc.runtime.interp import interpret
 from tkc.runtime.memory import host_type
@@ -123,6 +124,7 @@ class Case:
         return f"seed {self.seed}, {self.author}: {self.numbers}\n{self.sizes}\n{self.target}\n{self.text}\n{schedule}"
 
     def affordable(self, numbers):
+        numbers = numbers | {name: max(numbers[name], 1) for name in "MNK"}  # empty loops take time too
         counted = work.count(self.kernel, work.symbols(self.kernel, numbers))
         return counted.steps <= (3e4 if self.device else 4e3) and counted.traffic <= (4e6 if self.device else 2e5)
 
@@ -189,7 +191,9 @@ class Case:
         steps, runs = work.count(compiled.scheduled, work.symbols(compiled.scheduled, self.numbers)).steps, {}
         if steps <= 3e4:
             runs["the scheduled kernel"] = partial(interpreted, compiled.scheduled)
-        if steps <= 3e4 and self.seed % 3 == 0 and 0 not in self.sizes.fixed.values():
+        shapes = (extent for buffer in declared(compiled.scheduled.body) for extent in buffer.shape)
+        sized = all(extent.free <= {*compiled.scheduled.sizes} for extent in shapes)  # as the language requires
+        if steps <= 3e4 and self.seed % 3 == 0 and 0 not in self.sizes.fixed.values() and sized:
             runs["the printed kernel"] = partial(
                 interpreted, driver.prove(parse(show(compiled.scheduled)).kernels["f"])
             )

@@ -368,3 +368,17 @@ def test_the_explained_schedule_gives_the_same_source(file, kernel, sizes, place
     assert "schedule: auto" in printed and "    pass\n" not in printed
     Path(file).write_text(text + printed)
     assert command(f"compile {options} --schedule explained") == automatic
+
+
+def test_parallel_is_no_promise_about_a_loop_that_is_fused_into_it():
+    text = """
+kernel k(X: f32[M, N], I: i32[N], inout Y: f32[M, N]):
+    for i, j in grid(M, N):
+        Y[i, I[j]] = X[i, j]
+
+schedule s for k:
+    parallel(i)
+    f = fuse(i, j)
+"""
+    with pytest.raises(tkc.CompileError, match="cannot parallelise f"):
+        tkc.parse(text)

@@ -30,8 +30,9 @@ def _steps(body: tuple[Stmt, ...]) -> Iterator[str]:
         match step:
             case Launch(function):
                 threads = f"{function.threads} thread{'s' * (function.threads > 1)}"
+                blocks = _grid(step.grid)
                 shared = f", {size(function.shared_bytes)} shared" if function.shared_bytes else ""
-                yield f"launch {function.name}: {_grid(step.grid)} blocks of {threads}{shared}"
+                yield f"launch {function.name}: {blocks} block{'s' * (blocks != '1')} of {threads}{shared}"
             case Fill(buffer):
                 yield f"zero {buffer.name}"
             case Read(_, buffer):

@@ -96,7 +96,7 @@ def candidates(kernel: Kernel, sizes: Mapping[str, int]) -> Iterator[Directives]
     if kernel.schedule is None:
         sources += [variants(schedule.directives) for schedule in kernel.schedules if schedule.fits(target)]
     if kernel.schedule == "auto" or (kernel.schedule is None and label != "in place"):
-        sources.append(driver.candidates(kernel.ir, target, known))
+        sources.insert(1, driver.candidates(kernel.ir, target, known))
     stored = tunings.lookup(kernel.path, kernel.digest, tunings.device_key(kernel.device), sizes)
     opening = [
         next(sources[0]),

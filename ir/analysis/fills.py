@@ -10,6 +10,8 @@ from ..walk import breaks, is_static, reads, uses
 from .accesses import accesses_to, map_inside
 from .polyhedra import System, too_hard
 
+MOST_STORES = 16  # that are tested for covering a tensor together, which takes exponential time
+
 
 def place_fills(kernel: Kernel) -> Kernel:
     """Afterwards no tensor is assumed to start as zeros."""
@@ -69,7 +71,7 @@ def is_scratch_of(loop: For, buffer: Buffer, facts: Facts, fixed: dict[int, Var]
 def _overwritten(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts) -> bool:
     """Whether the statements before the first read are certain to write the whole slice."""
     end = next((n for n, stmt in enumerate(body) if buffer in reads((stmt,)) or breaks((stmt,))), len(body))
-    if not (stores := accesses_to(buffer, body[:end])):
+    if not 0 < len(stores := accesses_to(buffer, body[:end])) <= MOST_STORES:
         return False
     elements = [f"e{axis}" for axis in range(len(buffer.shape))]
     parameters: dict[Expr, str] = {}
