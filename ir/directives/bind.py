@@ -31,7 +31,7 @@ def is_concurrent(loop: For) -> bool:
 
 
 def mark(loop: For, facts: Facts, kind: str, written: bool = False) -> For:
-    """Gives a loop its kind, if its iterations allow that. `parallel` is a promise only where the user has `written` it."""
+    """Gives a loop its kind, if its iterations allow that. Only a `written` `parallel` is a promise."""
     if kind in ("serial", "unroll"):
         return replace(loop, kind=kind)
     found = classify(loop, facts)
