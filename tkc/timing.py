@@ -12,6 +12,8 @@ from tkc.runtime.device import Device
 
 ROUNDS, CHAINS = 512, [f"x{n}" for n in range(12)]
 PROBES = f"""
+LANES = 16
+
 kernel copy(X: f32[N], out Y: f32[N]):
     for i in range(N):
         Y[i] = X[i]
@@ -24,7 +26,7 @@ kernel multiply_add(X: f32[N], out Y: f32[N], gain: f32 = 0.5, offset: f32 = 0.2
         Y[i] = {" + ".join(CHAINS)}
 
 schedule lanes for multiply_add on cpu:
-    block, lane = split(i, 16)
+    block, lane = split(i, LANES)
     reorder(block, repeat, lane)
     parallel(block)
     vectorize(lane)
@@ -74,7 +76,7 @@ class Roofline(NamedTuple):
 
 
 def roofline(device: Device) -> Roofline:
-    probes = tkc.parse(PROBES)
+    probes = tkc.parse(PROBES, LANES=min(device.target.vector_bytes // 4, 16))  # so that the chains fit in registers
 
     def rate(name: str, elements: int) -> float:
         kernel, data = probes[name].on(device), device.array(np.ones(elements, np.float32))
