@@ -40,7 +40,7 @@ class _Verifier:
             if isinstance(buffer, Buffer):
                 self.shape(buffer)
         for require in self.kernel.requires:
-            self.expr(require.condition, self.sizes | {symbol for symbol in symbols if isinstance(symbol, Var)})
+            self.expr(require.condition, self.sizes | self.scalars)
             _expect(require.condition.dtype == BOOL, "a condition that is no bool", require.condition)
         self.body(self.kernel.body, self.sizes | set(symbols), looping=False)
 

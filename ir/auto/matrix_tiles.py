@@ -114,9 +114,8 @@ class MatrixTiles:
         shared = tiling.stages * step
         if unit.opaque:
             shared += tiling.stages * 16 * max(rows + columns, 2 * tiling.chunk) + 8 * groups * unit.count * unit.lanes
-        held = (0 if background else step / threads / 4) + sum(tiling.tile) * unit.held * size / 64 * bool(
-            unit.operands
-        )
+        fragments = sum(tiling.tile) * unit.held * size / 64 if unit.operands else 0
+        held = (0 if background else step / threads / 4) + fragments
         registers = sums + held + 40
         limit = min(250, 65536 // threads) if target.vendor == "nvidia" else 175  # other compilers hoist more
         if threads > target.max_threads or shared > target.shared_bytes or sums > MOST_SUMS or registers > limit:
@@ -136,7 +135,7 @@ class MatrixTiles:
         early = max(tiling.stages - 1 - unit.asynchronous, 0.5) if background else 0.4 + 0.1 * tiling.stages  # steps
         waiting = (60 + 150 / early**2) / resident**0.5
         each = (multiplying**4 + reading**4 + (step / 56) ** 4) ** 0.25 + waiting
-        each *= 1.6 if background and target.language == "opencl" else 1  # measured: its copies are slow to start
+        each *= 1.6 if background and target.language == "opencl" else 1  # fitted to timings on an H200
         return float(turns * (steps * each + (2500 + rows * columns / 6) / resident**0.5))
 
     def _aligned(self, load: Load) -> bool:

@@ -38,16 +38,14 @@ def mark(loop: For, facts: Facts, kind: str, written: bool = False) -> For:
     action = {"parallel": "parallelise", "vectorize": "vectorize"}.get(kind, "bind")
     refusal = f"cannot {action} {loop.var.name}"
     if found.breaks:
-        raise Refusal(f"{refusal}: it has a `break`")
+        raise Refusal(f"{refusal}: it has a `break`", subject=loop)
     if found.ordered:
         certain = next((conflict for conflict in conflicts(loop, facts) if conflict.certain), None)
         if kind != "parallel" or certain or not written:
-            error = Dependence(refusal, found.ordered if found.ordered.certain else certain or found.ordered)
-            error.subject = loop
-            raise error
+            raise Dependence(refusal, found.ordered if found.ordered.certain else certain or found.ordered, loop)
         loop = replace(loop, independent=True, promised=True)
     elif found.ties:
-        raise Dependence(refusal, found.ties)
+        raise Dependence(refusal, found.ties, loop)
     return from_zero(replace(loop, kind=kind, independent=loop.independent or found.kind == "parallel"), facts)
 
 

@@ -16,8 +16,8 @@ class Refusal(Exception):
 class Dependence(Refusal):
     """A rewrite that would reverse two accesses. The example is worked out only if it is shown."""
 
-    def __init__(self, what: str, conflict: Conflict) -> None:
-        super().__init__(what, "these two accesses must stay in this order")
+    def __init__(self, what: str, conflict: Conflict, subject: For | None = None) -> None:
+        super().__init__(what, "these two accesses must stay in this order", subject)
         self.conflict = conflict
 
     def __str__(self) -> str:

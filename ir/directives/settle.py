@@ -97,19 +97,11 @@ def interleave(body: Body, facts: Facts) -> Body:
 
 def confirm(body: Body, facts: Facts) -> Body:
     """Checks the kinds of the loops that are not known to be independent."""
-
-    def check(loop: For, here: Facts) -> Body:
-        try:
-            return (mark(loop, here, loop.kind),)
-        except Refusal as refusal:
-            refusal.subject = loop
-            raise
-
     return map_loops(
         body,
         facts,
         lambda loop: is_concurrent(loop) and not (loop.independent and loop.start == ZERO),
-        check,
+        lambda loop, here: (mark(loop, here, loop.kind),),
     )
 
 

@@ -35,6 +35,7 @@ Mask = tuple[Expr, ...]  # conditions on one lane, all of which must hold
 def vector_math(body: Body, facts: Facts) -> Body:
     used = {symbol for symbol in uses(body) if isinstance(symbol, Buffer) and symbol.shape and symbol.dtype != BOOL}
     outside = {buffer for buffer in used - declared(body) if buffer.scope not in ("shared", "constant")}
+    inputs = outside - writes(body)
 
     def widen(loop: For, here: Facts) -> Body:
         inner = [stmt for stmt in statements(loop.body) if isinstance(stmt, For) and stmt.kind == "vectorize"]
@@ -42,7 +43,7 @@ def vector_math(body: Body, facts: Facts) -> Body:
             return (loop,)
         if any(a.write and loop.var not in a.load.free for a in accesses(loop.body, lambda b: b.scope == "shared")):
             return (loop,)  # each iteration stages its own copy in the one array
-        widener = Widener(loop, outside, outside - writes(body))
+        widener = Widener(loop, outside, inputs)
         return widener.body(widener.spread_variables(transform(loop.body, widener.counted)), here.inside(loop), ())
 
     return map_loops(body, facts, lambda loop: loop.kind == "vectorize", widen)
