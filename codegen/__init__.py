@@ -1,14 +1,12 @@
 """From a plan to source text: one printer, with a dialect and templates for each language."""
 
-from tkc.ir.plan import Plan
+from tkc.ir.plan import Plan, Source
 
 from .cpu import CpuOpenCL
 from .cuda import Cuda, Hip
 from .glsl import Glsl
 from .opencl import OpenCL
-from .printer import Printer, Source
-
-__all__ = ["Source", "emit"]
+from .printer import Printer
 
 _PRINTERS: dict[str, type[Printer]] = {"opencl": OpenCL, "cuda": Cuda, "hip": Hip, "glsl": Glsl}
 

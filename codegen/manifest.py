@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 
 from tkc.ir.nodes import Body, Break, Buffer, Const, Expr, For, If, Op, Stmt, Var, While
-from tkc.ir.plan import Fill, Function, Launch, Plan, Read
+from tkc.ir.plan import Fill, Function, Launch, Plan, Read, Source
 from tkc.ir.types import I64
 
 from .host import requirements
 from .names import fresh
-from .printer import Source
 from .statements import passed
 
 VERSION = 1

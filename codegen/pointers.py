@@ -4,13 +4,13 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from tkc.ir.nodes import Buffer, Expr, Load
-from tkc.ir.plan import Function
+from tkc.ir.plan import Function, Source
 from tkc.ir.types import DType
 
 from .expressions import PRODUCT, UNARY, Code, constant, stored
 from .library import helpers, render
 from .names import fresh
-from .printer import Printer, Source, position
+from .printer import Printer, position
 
 
 class PointerPrinter(Printer):

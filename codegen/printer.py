@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 
 from tkc.ir.analysis.accesses import accesses
 from tkc.ir.nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt, Store, Var
-from tkc.ir.plan import Atomic, Barrier, Function, Let, Plan, Sync
+from tkc.ir.plan import Atomic, Barrier, Function, Let, Plan, Source, Sync
 from tkc.ir.types import BOOL, I32, U32, DType
 from tkc.ir.walk import statements, uses
 
@@ -16,20 +16,6 @@ from .expressions import BINARY, Code, apply, bitcast, cast, constant, stored, u
 from .library import render
 from .names import fresh
 from .statements import Statements, passed
-
-
-@dataclass(frozen=True)
-class Source:
-    """A plan's device code."""
-
-    units: tuple[str, ...]  # compiled one by one: a single text, or in GLSL one for each function
-    entries: tuple[str, ...]  # the entry point of each of the plan's functions
-    options: tuple[str, ...]  # for the driver's compiler
-    features: frozenset[str]  # that the device must have
-
-    @property
-    def text(self) -> str:
-        return "\n".join(self.units)
 
 
 def extent(buffer: Buffer) -> int:

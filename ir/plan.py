@@ -154,3 +154,17 @@ class Plan:
     def buffers(self) -> tuple[Buffer, ...]:
         """In the order of a batch's arguments, which is also that of GLSL's bindings."""
         return (*tensors_of(self.params), *self.scratch, *([self.error] if self.error else []))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A plan's device code."""
+
+    units: tuple[str, ...]  # compiled one by one: a single text, or in GLSL one for each function
+    entries: tuple[str, ...]  # the entry point of each of the plan's functions
+    options: tuple[str, ...]  # for the driver's compiler
+    features: frozenset[str]  # that the device must have
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.units)

@@ -9,10 +9,10 @@ from functools import cache, partial
 from types import ModuleType
 
 from tkc.ir.errors import DeviceError
-from tkc.ir.plan import Function, Plan
+from tkc.ir.plan import Function, Plan, Source
 from tkc.ir.target import Target
 
-from .device import Binary, Code, Device
+from .device import Binary, Device
 from .streams import Step, StreamDevice
 
 
@@ -112,7 +112,7 @@ class CudaDevice(StreamDevice):
         super().__init__(name, description, target, f"NVRTC {compiler}", _number("DeviceTotalMem", device))
         self._context = _call("DevicePrimaryCtxRetain", device)
 
-    def compile(self, plan: Plan, code: Code) -> Binary:
+    def compile(self, plan: Plan, code: Source) -> Binary:
         from .compilers import compile_binary
 
         return (compile_binary("cuda", code.units[0], code.options, self.target.arch),)

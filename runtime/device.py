@@ -18,21 +18,12 @@ from numpy.typing import ArrayLike
 
 from tkc.ir.errors import BoundsError
 from tkc.ir.nodes import Number
-from tkc.ir.plan import Function, Plan
+from tkc.ir.plan import Function, Plan, Source
 from tkc.ir.target import Target
 
 from .memory import Array, Handle, HostArray, HostType, Pool, dense, storable
 
 Binary = tuple[bytes, ...]
-
-
-class Code(NamedTuple):
-    """The source of a plan."""
-
-    units: tuple[str, ...]  # one text, or in GLSL one for each function
-    entries: tuple[str, ...]  # the entry point of each function
-    options: tuple[str, ...]  # for the driver's compiler
-    features: frozenset[str]  # what the device must offer
 
 
 class Slot(NamedTuple):
@@ -96,11 +87,11 @@ class Device(ABC):
         self.flags: dict[Array, tuple[str, ...]] = {}  # error flags to read at the next wait, with their meanings
 
     @abstractmethod
-    def compile(self, plan: Plan, code: Code) -> Binary:
+    def compile(self, plan: Plan, code: Source) -> Binary:
         """Builds what `load` takes, in this process or a later one. Several threads may call it at once."""
 
     @abstractmethod
-    def load(self, plan: Plan, code: Code, binary: Binary) -> Program:
+    def load(self, plan: Plan, code: Source, binary: Binary) -> Program:
         """The plan's functions may come without their bodies. Refuses features that the device lacks."""
 
     @abstractmethod

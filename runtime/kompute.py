@@ -16,10 +16,10 @@ import kp
 import numpy as np
 
 from tkc.ir.errors import DeviceError
-from tkc.ir.plan import Plan
+from tkc.ir.plan import Plan, Source
 
 from .compilers import compile_binary, require_glsl_compiler
-from .device import Batch, Binary, Clear, Code, Command, Device, Dispatch, Program, Slot, scalar_format
+from .device import Batch, Binary, Clear, Command, Device, Dispatch, Program, Slot, scalar_format
 from .memory import Handle, HostArray
 from .vulkan import VulkanDevice
 from .vulkan_driver import Adapter, adapters
@@ -56,10 +56,10 @@ class KomputeDevice(Device):
         self.handles = itertools.count(1)
         self._refuse_wrong_data()
 
-    def compile(self, plan: Plan, code: Code) -> Binary:
+    def compile(self, plan: Plan, code: Source) -> Binary:
         return tuple(compile_binary("glsl", unit) for unit in code.units)
 
-    def load(self, plan: Plan, code: Code, binary: Binary) -> Program:
+    def load(self, plan: Plan, code: Source, binary: Binary) -> Program:
         if code.features:
             needed = ", ".join(sorted(code.features))
             raise DeviceError(f"{plan.name} needs {needed}, which kp cannot enable: use the vulkan device")

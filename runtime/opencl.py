@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from functools import partial
 
 from tkc.ir.errors import DeviceError
-from tkc.ir.plan import Plan
+from tkc.ir.plan import Plan, Source
 from tkc.ir.target import Target
 
 from . import pocl
-from .device import Batch, Binary, Clear, Code, Command, Device, Dispatch, Program, Slot, scalar_format
+from .device import Batch, Binary, Clear, Command, Device, Dispatch, Program, Slot, scalar_format
 from .memory import Handle, HostArray, address, host_block
 
 IN_FLIGHT = 1024  # commands; a caller that gets twice as far ahead waits, so that the queue's memory is bounded
@@ -111,7 +111,7 @@ class OpenCLDevice(Device):
     def failure(self, error: cl.Error) -> DeviceError:
         return DeviceError(f"{self}: {'out of memory: ' * isinstance(error, cl.MemoryError)}{error}")
 
-    def compile(self, plan: Plan, code: Code) -> Binary:
+    def compile(self, plan: Plan, code: Source) -> Binary:
         if missing := code.features - self.target.features:
             raise DeviceError(f"{self} lacks {', '.join(sorted(missing))}, which this kernel needs")
         with self.errors():
@@ -125,7 +125,7 @@ class OpenCLDevice(Device):
         assert isinstance(binaries, list)
         return (bytes(binaries[0]),)
 
-    def load(self, plan: Plan, code: Code, binary: Binary) -> Program:
+    def load(self, plan: Plan, code: Source, binary: Binary) -> Program:
         with self.errors():
             program = _cl._Program(self.context, [self.device], list(binary))
             program._build(" ".join(code.options).encode(), [self.device])

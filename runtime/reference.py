@@ -6,10 +6,10 @@ import numpy as np
 
 from tkc.ir.errors import DeviceError
 from tkc.ir.nodes import Kernel, Number, scalars_of, tensors_of
-from tkc.ir.plan import Plan
+from tkc.ir.plan import Plan, Source
 from tkc.ir.target import Target
 
-from .device import Binary, Code, Device, Program
+from .device import Binary, Device, Program
 from .memory import Handle, HostArray, address, host_block, host_type, view
 from .runner import Run, check, shape_of
 
@@ -25,10 +25,10 @@ class ReferenceDevice(Device):
         super().__init__(name, "the reference interpreter", Target("opencl", "cpu", "interp", units=1), "", 1 << 33)
         self._blocks: dict[Handle, HostArray] = {}
 
-    def compile(self, plan: Plan, code: Code) -> Binary:
+    def compile(self, plan: Plan, code: Source) -> Binary:
         raise DeviceError("interp runs kernels, not generated code")
 
-    def load(self, plan: Plan, code: Code, binary: Binary) -> Program:
+    def load(self, plan: Plan, code: Source, binary: Binary) -> Program:
         raise DeviceError("interp runs kernels, not generated code")
 
     def allocate(self, nbytes: int) -> Handle:

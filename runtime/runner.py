@@ -11,10 +11,10 @@ import numpy as np
 from tkc.ir.errors import ArgumentError, BoundsError, DeviceError, Error
 from tkc.ir.evaluate import converter, evaluate
 from tkc.ir.nodes import Body, Break, Buffer, Expr, For, If, Number, Op, Require, Var, While, scalars_of
-from tkc.ir.plan import Fill, Launch, Plan, Read
+from tkc.ir.plan import Fill, Launch, Plan, Read, Source
 from tkc.ir.walk import expressions, statements
 
-from .device import Batch, Binary, Clear, Code, Command, Device, Dispatch, Slot
+from .device import Batch, Binary, Clear, Command, Device, Dispatch, Slot
 from .memory import Array, Layout, Shape, host_type
 
 BATCH = 4096  # commands
@@ -71,7 +71,7 @@ def _passed_on(argument: Expr) -> Expr:
 class Runner:
     """A plan, loaded on a device."""
 
-    def __init__(self, device: Device, plan: Plan, code: Code, binary: Binary) -> None:
+    def __init__(self, device: Device, plan: Plan, code: Source, binary: Binary) -> None:
         self.device, self.plan = device, plan
         self.scalars = scalars_of(plan.params)
         order = [*plan.buffers, *self.scalars.values()]

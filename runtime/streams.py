@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 
-from tkc.ir.plan import Function, Plan
+from tkc.ir.plan import Function, Plan, Source
 
-from .device import Batch, Binary, Clear, Code, Command, Device, Program, Slot, scalar_format
+from .device import Batch, Binary, Clear, Command, Device, Program, Slot, scalar_format
 from .memory import Handle, HostArray
 
 Step = Callable[[], object]  # a driver call with its arguments bound, which gives a false value if it succeeds
@@ -72,7 +72,7 @@ class StreamDevice(Device):
         """Modules to unload once their last launches have run."""
         return []
 
-    def load(self, plan: Plan, code: Code, binary: Binary) -> Program:
+    def load(self, plan: Plan, code: Source, binary: Binary) -> Program:
         return StreamProgram(self, plan, code, binary)
 
     def allocate(self, nbytes: int) -> Handle:
@@ -132,7 +132,7 @@ class StreamDevice(Device):
 
 
 class StreamProgram(Program):
-    def __init__(self, device: StreamDevice, plan: Plan, code: Code, binary: Binary) -> None:
+    def __init__(self, device: StreamDevice, plan: Plan, code: Source, binary: Binary) -> None:
         self.device, self.functions = device, plan.functions
         module = device.call("ModuleLoadData", binary[0])
         self.finalizer = weakref.finalize(self, device.retired.append, module)

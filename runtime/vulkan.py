@@ -12,10 +12,10 @@ from operator import itemgetter
 import numpy as np
 
 from tkc.ir.errors import DeviceError
-from tkc.ir.plan import Plan
+from tkc.ir.plan import Plan, Source
 
 from .compilers import compile_binary, require_glsl_compiler
-from .device import Batch, Binary, Clear, Code, Command, Device, Dispatch, Program, Slot, scalar_format
+from .device import Batch, Binary, Clear, Command, Device, Dispatch, Program, Slot, scalar_format
 from .memory import Handle, HostArray
 from .vulkan_driver import NULL, Adapter, CData, adapters, check, create, ffi, lib, new
 from .vulkan_pipeline import (
@@ -73,14 +73,14 @@ class VulkanDevice(Device):
             self._refuse_short_loops()
         atexit.register(self._finish)
 
-    def compile(self, plan: Plan, code: Code) -> Binary:
+    def compile(self, plan: Plan, code: Source) -> Binary:
         """Each function's SPIR-V, and then the driver's cache of their pipelines."""
         modules = [compile_binary("glsl", unit) for unit in code.units]
         pipelines, cache = build_pipelines(self.handle, self.shaders(plan, code, modules), b"")
         destroy_pipelines(self.handle, pipelines)
         return (*modules, cache)
 
-    def load(self, plan: Plan, code: Code, binary: Binary) -> Program:
+    def load(self, plan: Plan, code: Source, binary: Binary) -> Program:
         return VulkanProgram(self, plan, code, binary)
 
     def allocate(self, nbytes: int) -> Handle:
@@ -137,7 +137,7 @@ class VulkanDevice(Device):
         elapsed = (ticks[1] - ticks[0]) % (1 << self.adapter.timestamp_bits)
         return float(elapsed * self.adapter.limits.timestampPeriod * 1e-9)
 
-    def shaders(self, plan: Plan, code: Code, modules: Sequence[bytes]) -> list[Shader]:
+    def shaders(self, plan: Plan, code: Source, modules: Sequence[bytes]) -> list[Shader]:
         """What each function's pipeline is made from, or a refusal."""
         features, subgroup = self.target.features, self.target.subgroup
         if missing := code.features - features:
@@ -248,7 +248,7 @@ class VulkanDevice(Device):
 
 
 class VulkanProgram(Program):
-    def __init__(self, device: VulkanDevice, plan: Plan, code: Code, binary: Binary) -> None:
+    def __init__(self, device: VulkanDevice, plan: Plan, code: Source, binary: Binary) -> None:
         self.device, self.name = device, plan.name
         self.formats = [push_format(scalar_format(function)) for function in plan.functions]
         shaders = device.shaders(plan, code, binary[:-1])

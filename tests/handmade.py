@@ -1,9 +1,8 @@
 """Runs a hand-written kernel on a device, for tests of a runtime that must not depend on the compiler."""
 
 from tkc.ir.nodes import Buffer, Param, Var
-from tkc.ir.plan import Function, Plan
+from tkc.ir.plan import Function, Plan, Source
 from tkc.ir.types import DTYPES, F32
-from tkc.runtime.device import Code
 
 
 def load(device, text, buffers, scalars="", threads=64, features=()):
@@ -13,5 +12,5 @@ def load(device, text, buffers, scalars="", threads=64, features=()):
     function = Function("f", tensors, frozenset(tensors), values, threads, 0, ())
     params = tuple(Param(tensor.name, tensor, "inout") for tensor in tensors)
     plan = Plan("handmade", device.target, params, (), (), (), None, (), (function,), ())
-    code = Code((text,), ("f",), (), frozenset(features))
+    code = Source((text,), ("f",), (), frozenset(features))
     return device.load(plan, code, device.compile(plan, code))

@@ -9,7 +9,6 @@ from tkc.ir.nodes import Alloc, Buffer, Const, Op, Param
 from tkc.ir.plan import Function, Launch, Plan
 from tkc.ir.types import I32
 from tkc.ir.walk import statements, writes
-from tkc.runtime.device import Code
 from tkc.runtime.runner import Runner
 
 THREAD = Op("thread_id", (), I32)
@@ -45,8 +44,7 @@ def plan_of(target, buffers, body, blocks=1, threads=1, scalars=(), name="test",
 def run(device, plan, arrays, **scalars):
     """The contents of every buffer after the plan has run."""
     source = emit(plan)
-    code = Code(source.units, source.entries, source.options, source.features)
-    runner = Runner(device, plan, code, device.compile(plan, code))
+    runner = Runner(device, plan, source, device.compile(plan, source))
     held = [device.array(np.ascontiguousarray(data)) for data in arrays]
     batch = runner.prepare(scalars).batch
     with device.lock:

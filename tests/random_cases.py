@@ -39,7 +39,6 @@ from tkc.ir.schedule import Schedule
 from tkc.ir.target import Target
 from tkc.ir.verify import verify
 from tkc.ir.walk import declared
-from tkc.runtime.device import Code
 from tkc.runtime.interp import interpret
 from tkc.runtime.memory import host_type
 from tkc.runtime.runner import Runner
@@ -77,8 +76,7 @@ def interpreted(kernel, numbers, arrays):
 
 def on_device(device, plan, numbers, arrays):
     source = emit(plan)
-    code = Code(source.units, source.entries, source.options, source.features)
-    run = Runner(device, plan, code, device.compile(plan, code)).prepare(numbers)
+    run = Runner(device, plan, source, device.compile(plan, source)).prepare(numbers)
     held = {name: device.array(array) for name, array in arrays.items()}
     scratch = [device.array(np.full(layout.shape, 90, layout.dtype)) for layout in run.scratch]
     flags = [run.flag] * (run.flag is not None)

@@ -12,7 +12,7 @@ from tkc.ir.driver import Sizes
 
 
 def source_of(kernel, target, sizes):
-    return kernel.lower(target, sizes, kernel.choose(target, sizes)[1])[1]
+    return kernel.lower(target, sizes, kernel.choose(target)[1])[1]
 
 
 def build_together(target, sources):

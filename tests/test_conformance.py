@@ -43,8 +43,8 @@ def test_the_printed_kernel_means_the_same(case):
 )
 @cases(lambda case: case.stated("input") and not case.stated("front end"))
 def test_the_printed_scheduled_kernel_means_the_same(case, target):
-    sizes = driver.Sizes()
-    scheduled = driver.build(case.kernel.ir, target, sizes, case.kernel.choose(target, sizes)[1]).scheduled
+
+    scheduled = driver.build(case.kernel.ir, target, driver.Sizes(), case.kernel.choose(target)[1]).scheduled
     verify(scheduled)
     case.check(tkc.parse(show(scheduled))[case.name].on("interp"))
 

@@ -101,7 +101,7 @@ def test_which_schedule_is_in_force():
     kernel, gpu, cpu = tkc.parse(SOURCE + SCHEDULES).scale, Target("cuda"), Target("opencl", "cpu")
 
     def label(kernel, target, tuned=None):
-        return kernel.choose(target, driver.Sizes(), tuned)[0]
+        return kernel.choose(target, tuned)[0]
 
     assert [label(kernel, gpu), label(kernel, cpu), label(kernel, gpu, "unroll(i)")] == ["wide", "narrow", "tuned"]
     assert [label(kernel.on(schedule=name), gpu) for name in ("auto", "narrow")] == ["auto", "narrow"]

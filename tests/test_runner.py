@@ -6,10 +6,9 @@ import pytest
 from tkc import cache
 from tkc.ir.errors import DeviceError
 from tkc.ir.nodes import ONE, ZERO, Break, Buffer, For, If, Param, Var, While
-from tkc.ir.plan import Fill, Function, Launch, Plan, Read
+from tkc.ir.plan import Fill, Function, Launch, Plan, Read, Source
 from tkc.ir.types import I32, I64
 from tkc.runtime import memory, runner
-from tkc.runtime.device import Code
 
 pytestmark = pytest.mark.devices("opencl")
 
@@ -28,7 +27,7 @@ def add(amount, blocks=ONE):
 def load(device, *steps):
     params = Param("total", TOTAL, "out"), Param("step", STEP, "scalar")
     plan = Plan("add", device.target, params, (N,), (), (COUNT,), None, (), (ADD,), (Fill(TOTAL), Fill(COUNT), *steps))
-    code = Code((SOURCE,), ("add",), (), frozenset())
+    code = Source((SOURCE,), ("add",), (), frozenset())
     binary = cache.remember(cache.digest(SOURCE, device.identity), lambda: device.compile(plan, code))
     return runner.Runner(device, plan, code, binary)
 

@@ -115,7 +115,7 @@ def test_emit_tk_gives_a_program_with_the_same_result(name, options, sizes):
 
 def plan_for(name, language, **sizes):
     kernel, target, known = founding(name), target_for(language), driver.Sizes(sizes)
-    return driver.build(kernel.ir, target, known, kernel.choose(target, known)[1]).plan
+    return driver.build(kernel.ir, target, known, kernel.choose(target)[1]).plan
 
 
 def lowered(name, language, **sizes):

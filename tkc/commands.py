@@ -90,7 +90,7 @@ class Request:
         check((r for r in kernel.ir.requires if r.condition.free <= known.keys()), known)
         if len(known) == len(kernel.ir.sizes):
             kernel.shapes(sizes)
-        label, directives = kernel.choose(target, driver.Sizes(sizes), kernel.tuned(sizes, device) if device else None)
+        label, directives = kernel.choose(target, kernel.tuned(sizes, device) if device else None)
         return label, driver.build(kernel.ir, target, driver.Sizes(sizes), directives)
 
     def call(self, kernel: Kernel, steps: float) -> tuple[compare.Arguments, dict[str, HostArray | Array]]:
@@ -196,7 +196,7 @@ def bench(request: Request, seconds: float) -> None:
     taken = timing.measure(call, device.synchronize, seconds)
     counted = work.count(kernel.ir, work.symbols(kernel.ir, arguments))
     sizes = kernel.solve(**resident)
-    label = kernel.choose(device.target, driver.Sizes(sizes), kernel.tuned(sizes))[0]
+    label = kernel.choose(device.target, kernel.tuned(sizes))[0]
     click.echo(f"  time      {click.style(timing.duration(taken), bold=True)} with the schedule {label}")
     if device.name.startswith("interp") or not any(result.nbytes for result in results.values()):
         return

@@ -171,7 +171,7 @@ def _check_rival(kernel: Runnable, own: driver.Directives, arguments: Arguments,
 def audit(kernel: Runnable, arguments: Arguments, got: Results, seconds: float) -> Iterator[str]:
     """Checks a call's results as directly as about `seconds` allow, and says what was compared."""
     ir, target, sizes = kernel.ir, kernel.device.target, kernel.solve(**arguments)
-    directives = kernel.choose(target, driver.Sizes(sizes), kernel.tuned(sizes))[1]
+    directives = kernel.choose(target, kernel.tuned(sizes))[1]
     steps, rate = work.count(ir, work.symbols(ir, arguments)).steps, judge(kernel.device)[1]
     scheduled = driver.schedule(ir, directives) if directives else ir
     if any(loop.promised for loop in walk.loops(scheduled.body)):

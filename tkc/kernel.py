@@ -15,12 +15,12 @@ from . import cache, tunings
 from .calls import Arguments, Caller
 from .ir import nodes
 from .ir.errors import DeviceError, PerformanceWarning
-from .ir.plan import Launch, Plan
+from .ir.plan import Launch, Plan, Source
 from .ir.schedule import Directive, Schedule
 from .ir.target import Target
 from .ir.walk import loops, transform
 from .runtime import registry
-from .runtime.device import Binary, Code, Device
+from .runtime.device import Binary, Device
 from .runtime.memory import Shape
 from .runtime.reference import Interpreted, ReferenceDevice
 from .runtime.runner import Executable, Runner, check
@@ -28,7 +28,6 @@ from .signature import Signature
 from .variants import Promise, Variants
 
 if TYPE_CHECKING:
-    from .codegen import Source
     from .ir.driver import Compiled, Sizes
     from .module import Origin
     from .tuner import Tuning
@@ -98,7 +97,7 @@ class Kernel:
         target, known = target_for(language, arch), Sizes(self.signature.given_sizes(sizes))
         values = {self.signature.sizes[name]: size for name, size in known.fixed.items()}
         check((r for r in self.ir.requires if all(var in values for var in r.condition.free)), values)
-        _, directives = self.on(schedule=schedule).choose(target, known)
+        _, directives = self.on(schedule=schedule).choose(target)
         return self.lower(target, known, directives)[1].text
 
     def tune(self, /, *args: object, seconds: float = 60, **keywords: object) -> Tuning:
@@ -134,7 +133,7 @@ class Kernel:
             return None
         return tunings.lookup(self.path, self.digest, tunings.device_key(device or self.device), sizes)
 
-    def choose(self, target: Target, sizes: Sizes, tuned: str | None = None) -> tuple[str, Directives | None]:
+    def choose(self, target: Target, tuned: str | None = None) -> tuple[str, Directives | None]:
         """What to call the schedule in force, and its directives unless it is the automatic one."""
         if isinstance(self.schedule, tuple):
             return "given", self.schedule
@@ -173,13 +172,12 @@ class Kernel:
         tuned = self.tuned(promise.fixed, device)
         place = replace(target, features=frozenset()), sorted(target.features), device.identity
 
-        def generate() -> tuple[Plan, Code, tuple[str, ...]]:
+        def generate() -> tuple[Plan, Source, tuple[str, ...]]:
             from .ir.driver import Sizes
 
             sizes = Sizes(*promise)
-            compiled, source = self.lower(target, sizes, self.choose(target, sizes, tuned)[1])
-            code = Code(source.units, source.entries, source.options, source.features)
-            return _without_bodies(compiled.plan), code, compiled.warnings
+            compiled, source = self.lower(target, sizes, self.choose(target, tuned)[1])
+            return _without_bodies(compiled.plan), source, compiled.warnings
 
         key = cache.digest(self._definition.key, self.schedule, tuned, promise, place)
         plan, code, messages = cache.remember(key, generate)
@@ -199,7 +197,7 @@ class Kernel:
             return Interpreted(self.ir)
         from .ir import driver
 
-        _, directives = self.choose(target, driver.Sizes())
+        _, directives = self.choose(target)
         return Interpreted(self.ir if directives is None else driver.schedule(self.ir, directives))
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -90,7 +90,7 @@ def variants(directives: Directives) -> Iterator[Directives]:
 def candidates(kernel: Kernel, sizes: Mapping[str, int]) -> Iterator[Directives]:
     """The schedule in force, any stored tuning, and then the written and the automatic schedules in turns."""
     target, known = kernel.device.target, driver.Sizes(dict(sizes))
-    label, written = kernel.choose(target, known)
+    label, written = kernel.choose(target)
     first = kernel.lower(target, known, None)[0].directives if written is None else written
     sources = [variants(first)]
     if kernel.schedule is None:

@@ -10,11 +10,10 @@ import pytest
 
 import tkc
 from tkc.ir.nodes import Buffer, Const, Param, Var
-from tkc.ir.plan import Fill, Function, Launch, Plan
+from tkc.ir.plan import Fill, Function, Launch, Plan, Source
 from tkc.ir.types import F32, I32
 from tkc.runtime import dlpack
 from tkc.runtime.cuda import LaunchConfig
-from tkc.runtime.device import Code
 from tkc.runtime.runner import Runner
 
 LIBRARY = ctypes.CDLL("libcuda.so.1")
@@ -51,7 +50,7 @@ def scale(device, shared_bytes=0, times=1):
     steps = Fill(y), *[Launch(function, (n, Const(2)), (n - 1, a))] * times
     params = Param("Y", y, "inout"), Param("a", a, "scalar")
     plan = Plan("scale", device.target, params, (n,), (), (), None, (), (function,), steps)
-    code = Code((SOURCE,), ("scale",), (), frozenset())
+    code = Source((SOURCE,), ("scale",), (), frozenset())
     return Runner(device, plan, code, device.compile(plan, code)).prepare({"N": 5, "a": 0.0}).batch
 
 
