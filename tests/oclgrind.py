@@ -53,7 +53,7 @@ def run(path, name, schedule, sizes, removed=""):
 
     def compile_without(plan, code):
         assert removed in code.units[0]
-        return compile_(plan, code._replace(units=(code.units[0].replace(removed, "", 1),)))
+        return compile_(plan, replace(code, units=(code.units[0].replace(removed, "", 1),)))
 
     with (
         warnings.catch_warnings(action="ignore", category=tkc.PerformanceWarning),
