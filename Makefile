@@ -3,6 +3,9 @@ VENV ?= .venv
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 TOOLCHAINS = glslang shaderc mesa-lavapipe=26.2 libvulkan-loader vulkan-validation-layers=1.4.341 hip-runtime-amd=6.3.3
 
+# The tests start many processes, each of which would otherwise compile its modules and tkc's grammar anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint toolchains clean
 
 demo: $(VENV)/installed
@@ -30,7 +33,7 @@ $(VENV)/installed: pyproject.toml | $(VENV)/bin/python
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".[dev,vulkan,hip,cuda,lsp]"
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[dev,vulkan,hip,cuda,lsp]"
 	touch $(VENV)/installed $@
 
 .toolchains/lib/libhiprtc.so:
