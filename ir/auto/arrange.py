@@ -4,18 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import permutations
 
-from ..analysis.accesses import accesses, accesses_to, among, map_loops, placed
+from ..analysis.accesses import accesses, placed
 from ..analysis.classes import mark_independent
 from ..build import product
 from ..directives.apply import Scheduling
 from ..directives.bind import is_block, is_thread
-from ..directives.producers import inline, producer_of
-from ..directives.refusal import Refusal
 from ..errors import CompileError
-from ..linear import linear
-from ..nodes import Alloc, Body, Buffer, Const, For, Op, Stmt, Store, Var
+from ..nodes import Buffer, Const, For, Op, Stmt, Store, Var
 from ..schedule import Directive
-from ..walk import declared, expressions, is_static, loops, statements, uses
+from ..walk import declared, expressions, is_static, loops
 from .estimates import Estimates
 from .matrix_rows import MatrixRows
 from .nest import Nest, chain
@@ -23,7 +20,6 @@ from .script import Script
 
 MOST_REWRITES = 200
 LARGEST_EXPANDED = 256 << 20  # bytes
-CHEAP = 80  # statements that a fused producer may run for each of its elements, repeats included
 
 
 def bound_by_hand(stmt: Stmt) -> bool:
@@ -43,7 +39,6 @@ class Arrangement:
     state: Scheduling
     sizes: Estimates
     directives: list[Directive] = field(default_factory=list)
-    fused: list[Buffer] = field(default_factory=list)  # to be computed in the tiles of their readers
 
     def attempt(self, move: Move) -> bool:
         """Applies a directive if it is accepted, needs little new memory and has the wanted effect."""
@@ -91,8 +86,6 @@ class Arrangement:
                     break
         self.state.make_zeros_explicit()
         self.sizes.note(self.state.body)
-        for buffer in [s.buffer for s in statements(self.state.body) if isinstance(s, Alloc) and s.buffer.shape][::-1]:
-            self._fuse(buffer)
 
     def _free_loops(self) -> Iterator[tuple[For, list[For]]]:
         """The loops that nobody has scheduled, each with those around it."""
@@ -100,10 +93,10 @@ class Arrangement:
             around = [step for step in path if isinstance(step, For)]
             if not isinstance(loop, For) or loop.kind != "serial":
                 continue
-            if not bound_by_hand(outermost := (*around, loop)[0]) and not self._takes_a_unit(outermost):
+            if not bound_by_hand(outermost := (*around, loop)[0]) and not self.takes_a_unit(outermost):
                 yield loop, around
 
-    def _takes_a_unit(self, outermost: For) -> bool:
+    def takes_a_unit(self, outermost: For) -> bool:
         found = MatrixRows.of(Nest.of(outermost, self.state.facts, self.sizes), self.state.target)
         return bool(found and any(found.options()))
 
@@ -166,55 +159,3 @@ class Arrangement:
         nest = Nest([*around, loop], loop.body, self.state.facts, self.sizes)
         across = nest.lane_cost(nest.axes[0].var) < sum(nest.lane_cost(x.var) for x in long)
         return across and nest.points < target.units * 16 and nest.bytes > 1 << 22
-
-    def _fuse(self, buffer: Buffer) -> None:
-        body, sizes = self.state.body, self.sizes
-        try:
-            producer = producer_of(buffer.name, body)
-        except Refusal:
-            return
-        read = [
-            access
-            for access in accesses_to(buffer, body)
-            if not any(loop.var in producer.variables for loop in access.loops)
-        ]
-        if not read or len({access.position for access in read}) > 1 or any(map(bound_by_hand, body)):
-            return
-        if any(other in uses(producer.body) for other in self.fused):
-            return
-        common = [
-            x for x in accesses_to(buffer, body)[0].loops if x.var not in producer.variables and x in read[0].loops
-        ]
-        if common and self._takes_a_unit(common[0]):
-            return
-        runs = sum(self._runs(access.loops[len(common) :]) for access in {a.load: a for a in read}.values())
-        repeats = runs / sizes.count(buffer)
-        cost = sizes.work(producer.body)
-        even = all(linear(index).stride(x.var) for a in read for index in a.load.indices for x in a.loops)  # a window
-        apart = not any(loop.independent for loop in common)  # the producer is a nest of its own
-        if repeats <= 1.05 or (len(producer.body) == 1 and not any(loops(producer.body)) and repeats <= 3):
-            self.attempt(Move("inline", (buffer,)))
-        elif (
-            even
-            and apart
-            and repeats * cost <= CHEAP
-            and all(sizes.exact(x.stop - x.start) for x in loops(producer.body))
-        ):
-            self.fused.append(buffer)
-
-    def _runs(self, around: list[For]) -> int:
-        total = 1
-        for loop in around:
-            total *= self.sizes.trips[loop.var]
-        return total
-
-    def as_fused(self, nest: Nest) -> Nest:
-        """The nest as it runs once its producers are computed inside it."""
-        for buffer in (buffer for buffer in self.fused if buffer in uses(nest.body)):
-            producer = producer_of(buffer.name, self.state.body)
-            body: Body = inline(nest.body, nest.facts.along(nest.band), producer)
-            fresh = {loop.var for loop in loops(body)} - nest.inner.keys()
-            body = map_loops(body, nest.facts, among(fresh), lambda loop, _: (replace(loop, kind="unroll"),))
-            self.sizes.note(body)
-            nest = Nest(nest.band, body, nest.facts, nest.sizes, [*nest.fused, buffer])
-        return nest

@@ -1,10 +1,11 @@
 """How large a kernel's tensors are, and how often its loops run."""
 
+from collections.abc import Iterable
 from math import prod
 
 from ..analysis.accesses import accesses, placed
 from ..build import constant
-from ..facts import Facts
+from ..facts import Facts, loops_on
 from ..linear import linear
 from ..nodes import Body, Buffer, Const, Expr, For, If, Kernel, Var, While
 from ..simplify import simplify
@@ -37,7 +38,7 @@ class Estimates:
             if isinstance(loop, For) and loop.var not in self.trips:
                 trips = self.value(loop.stop - loop.start)
                 if trips is None:  # the outer iterations may share out a tensor between them
-                    runs = prod(self.trips[step.var] for step in path if isinstance(step, For))
+                    runs = self.runs(loops_on(path))
                     indexed = [a.buffer for a in accesses(loop.body) if a.load.indices[:1] == (loop.var,)]
                     guess = TYPICAL_TRIPS if path or not is_static(loop.stop) else TYPICAL_SAMPLES
                     trips = (self.value(indexed[0].shape[0]) or 0) // runs if indexed else guess
@@ -55,6 +56,10 @@ class Estimates:
 
     def count(self, buffer: Buffer) -> int:
         return prod(max(self.value(extent) or 1, 1) for extent in buffer.shape)
+
+    def runs(self, around: Iterable[For]) -> int:
+        """How often the body of some nested loops runs."""
+        return prod(self.trips[loop.var] for loop in around)
 
     def work(self, body: Body) -> int:
         """How many statements run."""

@@ -16,6 +16,7 @@ from .arrange import Arrangement, bound_by_hand
 from .cpu_rows import CpuRows
 from .cpu_tiles import CpuTiles
 from .estimates import Estimates
+from .fusion import Fusion
 from .gpu_rows import GpuRows
 from .gpu_tiles import GpuTiles
 from .matrix_rows import MatrixRows
@@ -34,13 +35,15 @@ def proposals(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[tuple[Di
     """The first takes the best guess for every nest, the second the next best, and so on."""
     arranged = Arrangement(Scheduling(kernel, target), Estimates(kernel, sizes))
     arranged.arrange()
+    fusion = Fusion(arranged)
+    fusion.choose()
     body = arranged.state.body
     nests = [
         nest
         for nest in _nests(body, arranged.state.facts, arranged.sizes, target)
-        if writes(nest.body).isdisjoint(arranged.fused)
+        if writes(nest.body).isdisjoint(fusion.fused)
     ]
-    streams = [_with_matrix_units(arranged.as_fused(nest), target, kernel.fast_math) for nest in nests]
+    streams = [_with_matrix_units(fusion.as_fused(nest), target, kernel.fast_math) for nest in nests]
     best: list[Option] = []
     seen: set[tuple[Directive, ...]] = set()
     for turn in count():
