@@ -6,10 +6,11 @@ for processors are all built on Clang, whose built-ins are quicker than their li
 
 from dataclasses import replace
 
+from tkc.ir.build import cast
 from tkc.ir.nodes import Const, Expr, Load, Number, Op
 from tkc.ir.types import BOOL, I32, DType
 
-from .expressions import ATOM, Code, apply, cast, constant, signed, stored
+from .expressions import ATOM, Code, apply, constant, signed, stored
 from .opencl import OPENCL, OpenCL
 from .printer import position
 

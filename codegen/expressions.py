@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tkc.ir.build import cast
 from tkc.ir.nodes import Const, Expr, Load, Number, Op, Var
 from tkc.ir.target import Target
 from tkc.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, I32, U8, U16, DType
@@ -91,10 +92,6 @@ def signed(dtype: DType) -> DType:
 def stored(dtype: DType) -> DType:
     """The type that stands for `dtype` in memory."""
     return {"bool": U8, "f16": U16, "bf16": U16}.get(dtype.name, dtype).vector(dtype.lanes)
-
-
-def cast(value: Expr, dtype: DType) -> Expr:
-    return value if value.dtype == dtype else Op("cast", (value,), dtype)
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
+from tkc.ir.build import cast
 from tkc.ir.nodes import Buffer, Const, Expr, Load, Op
 from tkc.ir.plan import Atomic, Fragment, Function, Plan, Source
 from tkc.ir.types import F32, F64, I32, U32, DType
 from tkc.ir.walk import expressions, loads, statements
 
-from .expressions import Code, Dialect, apply, bitcast, cast, constant, stored, unsigned
+from .expressions import Code, Dialect, apply, bitcast, constant, stored, unsigned
 from .library import helpers, render
 from .printer import Printer, carrier, extent, position
 

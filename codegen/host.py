@@ -4,12 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tkc.ir.build import cast
 from tkc.ir.nodes import Buffer, Const, Expr, Load, Require, Stmt, Var, tensors_of
 from tkc.ir.plan import Fill, Function, Launch, Plan, Read
 from tkc.ir.types import BOOL, DTYPES, I64, DType
 
 from .cuda import CUDA
-from .expressions import Code, apply, cast
+from .expressions import Code, apply
 from .statements import Statements, passed
 
 C = replace(

@@ -12,10 +12,11 @@ from importlib.resources import files
 import numpy as np
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
+from tkc.ir.build import cast
 from tkc.ir.nodes import Const, Number, Op
 from tkc.ir.types import BOOL, DTYPES, DType
 
-from .expressions import Code, Expressions, bitcast, cast, signed, unsigned
+from .expressions import Code, Expressions, bitcast, signed, unsigned
 from .names import comment
 from .series import coefficients, pieces, two_over_pi
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import reduce
 
 from tkc.ir.analysis.accesses import accesses
+from tkc.ir.build import cast
 from tkc.ir.nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt, Store, Var
 from tkc.ir.plan import Atomic, Barrier, Function, Let, Plan, Source, Sync
 from tkc.ir.types import BOOL, I32, U32, DType
 from tkc.ir.walk import statements, uses
 
-from .expressions import BINARY, Code, apply, bitcast, cast, constant, stored, unsigned
+from .expressions import BINARY, Code, apply, bitcast, constant, stored, unsigned
 from .library import render
 from .names import fresh
 from .statements import Statements, passed

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import product
 
 from tkc.ir.errors import CompileError
@@ -50,21 +50,8 @@ class Expressions(Scope, ABC):
             return [self.bounded(value, node, n) for n, value in enumerate(values)]
 
     def bounded(self, value: Value, at: Node, position: int = 0) -> Value:
-        nodes, depth = self.measure(value.expr)
-        return self.keep(value, f"part{position or ''}", at) if nodes > _NODES or depth > _DEPTH else value
-
-    @cached_property
-    def _measures(self) -> dict[Expr, tuple[int, int]]:
-        return {}
-
-    def measure(self, expr: Expr) -> tuple[int, int]:
-        """The number of nodes in the expression written out, and its depth."""
-        if not expr.operands:
-            return 1, 1
-        if expr not in self._measures:
-            nodes, depths = zip(*map(self.measure, expr.operands), strict=True)
-            self._measures[expr] = sum(nodes) + 1, max(depths) + 1
-        return self._measures[expr]
+        unwieldy = value.expr.size > _NODES or value.expr.depth > _DEPTH
+        return self.keep(value, f"part{position or ''}", at) if unwieldy else value
 
     def _single(self, node: Node) -> Value:
         match node.kind, node.children:

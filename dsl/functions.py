@@ -160,7 +160,7 @@ class Functions(Statements):
                 value = Value(self.rules.assign(actual, dtype)) if dtype else actual
                 if name.text in changed:
                     self._copy(name, value, stated=dtype is not None)
-                elif self.measure(value.expr)[0] > _SUBSTITUTED and not is_static(value.expr):
+                elif value.expr.size > _SUBSTITUTED and not is_static(value.expr):
                     self.bind(name, self.keep(value, name.text, name))
                 else:
                     self.bind(name, value)

@@ -15,9 +15,8 @@ from tkc.ir.types import F32
 from tkc.ir.walk import (
     bodies,
     breaks,
-    expressions,
+    evaluated,
     is_static,
-    loads,
     loops,
     map_bodies,
     map_own,
@@ -92,7 +91,7 @@ class _Widener:
             return (map_bodies(stmt, lambda _: tuple(s for part in next(new) for s in part or ())),)
         varying = writes([stmt]) | {loop.var for loop in loops([stmt])}
         touched = [s.target for s in statements([stmt]) if isinstance(s, Store)]
-        touched += [load for s in statements([stmt]) for expr in expressions(s) for load in loads(expr)]
+        touched += [expr for expr in evaluated([stmt]) if isinstance(expr, Load)]
         for target, path in sums:
             if any(index.free & varying for index in target.indices) or not _safe(target, outer, path):
                 return None

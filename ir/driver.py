@@ -20,14 +20,13 @@ from .limits import check_source
 from .lowering.lower import lower
 from .nodes import Body, For, Kernel
 from .plan import Plan
-from .schedule import Directive
+from .schedule import Directives
 from .specialise import Sizes, specialise
 from .target import Target
 from .walk import loops
 
 __all__ = ["Compiled", "Directives", "LoopReport", "Sizes", "build", "candidates", "classify", "prove", "schedule"]
 
-Directives = tuple[Directive, ...]
 ANY_GPU = Target("opencl")
 ATTEMPTS = 4  # of the automatic scheduler's proposals, before its plainest
 

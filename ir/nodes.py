@@ -69,6 +69,10 @@ class Expr:
         """The number of nodes, when it is written out."""
         return 1 + sum(operand.size for operand in self.operands)
 
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((operand.depth for operand in self.operands), default=0)
+
     def like(self, other: Expr | Number) -> Expr:
         return other if isinstance(other, Expr) else Const(other, self.dtype)
 

@@ -45,12 +45,15 @@ class Directive:
         return f"{', '.join(self.results)} = {call}" if self.results else call
 
 
+Directives = tuple[Directive, ...]
+
+
 @dataclass(frozen=True)
 class Schedule:
     name: str
     kernel: str
     on: str | None
-    directives: tuple[Directive, ...]
+    directives: Directives
     span: Span | None = field(default=None, repr=False, compare=False)
 
     def fits(self, target: Target) -> bool:

@@ -83,6 +83,11 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
         stack += top.operands[::-1]
 
 
+def evaluated(body: Iterable[Stmt]) -> Iterator[Expr]:
+    """Every part of every expression, at any depth."""
+    return (part for stmt in statements(body) for expr in expressions(stmt) for part in subexpressions(expr))
+
+
 def loads(expr: Expr) -> Iterator[Load]:
     return (e for e in subexpressions(expr) if isinstance(e, Load))
 

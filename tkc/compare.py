@@ -18,6 +18,7 @@ from tkc.runtime import registry
 from tkc.runtime.device import Device
 from tkc.runtime.interp import interpret
 from tkc.runtime.memory import Array, HostArray, host_type
+from tkc.runtime.runner import shape_of
 
 from . import inputs, work
 
@@ -78,10 +79,7 @@ def tolerances(kernel: Kernel, values: Mapping[str, Number], dtype: DType) -> tu
 
     Summing `n` terms in another order moves the total by about `sqrt(n)` roundings, and a long sum in order drifts.
     """
-    evaluated = (expr for stmt in walk.statements(kernel.body) for expr in walk.expressions(stmt))
-    floats = {
-        e.dtype for expr in evaluated for e in walk.subexpressions(expr) if isinstance(e, Op) and e.dtype.is_float
-    }
+    floats = {e.dtype for e in walk.evaluated(kernel.body) if isinstance(e, Op) and e.dtype.is_float}
     if not floats or not dtype.is_float:
         return 0, TIES if floats else 0
     chain = work.count(kernel, work.symbols(kernel, values)).chain
@@ -119,7 +117,7 @@ def _agree(kernel: Kernel, arguments: Arguments, got: Results, wanted: Results, 
 def _interpret(kernel: Kernel, arguments: Arguments) -> dict[str, HostArray]:
     known = work.symbols(kernel, arguments)
     arrays = {
-        tensor: np.zeros(work.shape(tensor, known), host_type(tensor.dtype))
+        tensor: np.zeros(shape_of(tensor, known), host_type(tensor.dtype))
         if p.mode == "out"
         else np.array(arguments[p.name], host_type(tensor.dtype), order="C")
         for p in kernel.params

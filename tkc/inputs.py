@@ -9,8 +9,9 @@ import numpy as np
 from tkc.ir import walk
 from tkc.ir.errors import ArgumentError
 from tkc.ir.evaluate import evaluate
-from tkc.ir.nodes import Buffer, Expr, For, Kernel, Load, Number, Op, Store, Var
+from tkc.ir.nodes import Buffer, Expr, For, Kernel, Load, Number, Op, Store, Var, tensors_of
 from tkc.runtime.memory import HostArray, host_type
+from tkc.runtime.runner import shape_of
 
 from . import work
 
@@ -29,7 +30,7 @@ def choose(
     fixed = {**{p.name: p.default for p in scalars if p.default is not None}, **given}
     sizes = [size.name for size in kernel.sizes if size.name not in fixed]
     unset = [p for p in scalars if p.name not in fixed]
-    tensors = [p.symbol for p in kernel.params if isinstance(p.symbol, Buffer)]
+    tensors = tensors_of(kernel.params)
     extents = [extent for t in tensors for extent in t.shape if any(var.name in sizes for var in extent.free)]
     if not sizes and not unset:
         return fixed
@@ -68,9 +69,7 @@ def choose(
 
 def _index_uses(kernel: Kernel, known: Mapping[Var, Number]) -> tuple[dict[Buffer, int], set[Buffer]]:
     """For each tensor whose values reach an unproved index, the least extent indexed; and those that bound loops."""
-    origins: dict[Var | Buffer, set[Buffer]] = {
-        p.symbol: {p.symbol} for p in kernel.params if isinstance(p.symbol, Buffer)
-    }
+    origins: dict[Var | Buffer, set[Buffer]] = {tensor: {tensor} for tensor in tensors_of(kernel.params)}
     limits: dict[Buffer, int] = {}
     bounds: set[Buffer] = set()
 
@@ -88,7 +87,7 @@ def _index_uses(kernel: Kernel, known: Mapping[Var, Number]) -> tuple[dict[Buffe
             origins[stmt.var] = sources(stmt.start) | sources(stmt.stop)
             bounds |= sources(stmt.start) & sources(stmt.stop)
         for load in (load for expr in evaluated for load in walk.loads(expr) if load.checked):
-            for index, extent in zip(load.indices, work.shape(load.buffer, known), strict=True):
+            for index, extent in zip(load.indices, shape_of(load.buffer, known), strict=True):
                 for source in sources(index):
                     limits[source] = min(limits.get(source, extent), extent)
     return limits, bounds
@@ -102,8 +101,7 @@ def generate(kernel: Kernel, values: Mapping[str, Number], reach: float = 1, see
     """
     known, chance = work.symbols(kernel, values), np.random.default_rng(seed)
     limits, bounds = _index_uses(kernel, known)
-    parts = (e for s in walk.statements(kernel.body) for expr in walk.expressions(s) for e in walk.subexpressions(expr))
-    positive = any(isinstance(e, Op) and e.op in POSITIVE for e in parts)
+    positive = any(isinstance(e, Op) and e.op in POSITIVE for e in walk.evaluated(kernel.body))
 
     def draw(tensor: Buffer, count: int) -> HostArray:
         if tensor.dtype.is_float:
@@ -119,7 +117,7 @@ def generate(kernel: Kernel, values: Mapping[str, Number], reach: float = 1, see
     arrays = {}
     for param in kernel.params:
         if isinstance(tensor := param.symbol, Buffer) and param.mode != "out":
-            shape = work.shape(tensor, known)
+            shape = shape_of(tensor, known)
             if min(shape, default=0) < 0:
                 raise ArgumentError(f"at these sizes {param.name} would have the shape {list(shape)}")
             flat = draw(tensor, math.prod(shape))

@@ -16,7 +16,7 @@ from .calls import Arguments, Caller
 from .ir import nodes
 from .ir.errors import DeviceError, PerformanceWarning
 from .ir.plan import Launch, Plan, Source
-from .ir.schedule import Directive, Schedule
+from .ir.schedule import Directive, Directives, Schedule
 from .ir.target import Target
 from .ir.walk import loops, transform
 from .runtime import registry
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from .module import Origin
     from .tuner import Tuning
 
-Directives = tuple[Directive, ...]
 Choice = str | Directives | None  # a schedule's name, "auto", the directives themselves, or no preference
 
 

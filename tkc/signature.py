@@ -125,10 +125,9 @@ class Signature:
         return shapes
 
     def _declared(self, name: str) -> str:
-        from .ir.printer import show
+        from .ir.printer import describe
 
-        buffer = self.tensors[name]
-        return f"{buffer.dtype}[{', '.join(map(show, buffer.shape))}]" if buffer.shape else str(buffer.dtype)
+        return describe(self.tensors[name])
 
 
 def plain_range(dtype: DType) -> tuple[type, tuple[float, float]]:

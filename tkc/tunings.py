@@ -16,7 +16,7 @@ from tkc.ir.errors import Error, PerformanceWarning
 from . import cache
 
 if TYPE_CHECKING:
-    from tkc.ir.schedule import Directive
+    from tkc.ir.schedule import Directives
     from tkc.runtime.device import Device
 
 VERSION = 1
@@ -107,7 +107,7 @@ def store(path: Path, entry: Entry) -> None:
         raise Error(f"cannot store the tuning in {path}: {error}") from None
 
 
-def directives(text: str) -> tuple[Directive, ...]:
+def directives(text: str) -> Directives:
     from tkc.dsl import parse
 
     block = "".join(f"    {line}\n" for line in [*text.splitlines(), "pass"])

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tkc.ir import walk
 from tkc.ir.evaluate import evaluate
-from tkc.ir.nodes import Alloc, Body, Buffer, Expr, For, If, Kernel, Number, Op, Store, Var, While
+from tkc.ir.nodes import Alloc, Body, Buffer, Expr, For, If, Kernel, Number, Op, Store, Var, While, scalars_of
+from tkc.runtime.runner import shape_of
 
 GUESS = 32  # the trips of a loop that data decides
 FREE = frozenset(["cast", "bitcast", "select", "neg", "abs"])
@@ -24,16 +25,12 @@ class Work:
 def symbols(kernel: Kernel, values: Mapping[str, object]) -> dict[Var, Number]:
     """The kernel's sizes and scalars among `values`, with the defaults of the scalars that are not."""
     named = {**{p.name: p.default for p in kernel.params}, **values}
-    known = [*kernel.sizes, *(p.symbol for p in kernel.params if isinstance(p.symbol, Var))]
+    known = [*kernel.sizes, *scalars_of(kernel.params).values()]
     return {var: value for var in known if isinstance(value := named.get(var.name), int | float)}
 
 
-def shape(buffer: Buffer, values: Mapping[Var, Number]) -> tuple[int, ...]:
-    return tuple(int(evaluate(extent, values)) for extent in buffer.shape)
-
-
 def nbytes(buffer: Buffer, values: Mapping[Var, Number]) -> int:
-    return math.prod(shape(buffer, values)) * buffer.dtype.bytes
+    return math.prod(shape_of(buffer, values)) * buffer.dtype.bytes
 
 
 def _flops(expr: Expr) -> int:
