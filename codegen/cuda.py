@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tkc.ir.nodes import Buffer, Expr, Load
-from tkc.ir.plan import Atomic, Function, Sync
+from tkc.ir.nodes import Buffer, Expr, Load, Op
+from tkc.ir.plan import Atomic, Function, Sync, TensorMap
 from tkc.ir.types import F32, I32, I64, U32, U64, DType
 from tkc.ir.walk import statements
 
-from .expressions import MATHS, Code, Dialect, bitcast, stored
+from .expressions import MATHS, UNARY, Code, Dialect, bitcast, stored
 from .pointers import PointerPrinter
 from .printer import extent, position
 
@@ -37,10 +37,11 @@ class Cuda(PointerPrinter):
     dialect = CUDA
     restrict = "__restrict__"
     unused: range  # the bytes of shared memory that no array has yet
+    maps: dict[TensorMap, str]
 
     @property
     def swizzles(self) -> bool:
-        return Sync("publish") in statements(self.running.body)
+        return Sync("commit_products") in statements(self.running.body)
 
     def space(self, buffer: Buffer) -> str:
         return ""
@@ -58,6 +59,16 @@ class Cuda(PointerPrinter):
     def kernel(self, function: Function, entry: str) -> dict[str, object]:
         self.unused = range(function.shared_bytes)
         return super().kernel(function, entry)
+
+    def parameters(self, function: Function) -> list[str]:
+        ordinary = super().parameters(function)
+        self.maps = {tensor: self.name(f"{tensor.buffer.name}_map") for tensor in function.maps}
+        return ordinary + [f"const __grid_constant__ tk_tensor_map {name}" for name in self.maps.values()]
+
+    def operation(self, node: Op) -> Expr:
+        if tensor := TensorMap.of(node):
+            return Code(f"&{self.maps[tensor]}", node.dtype, UNARY)
+        return super().operation(node)
 
     def array(self, buffer: Buffer, name: str) -> None:
         element, size = self.type(stored(buffer.dtype)), extent(buffer)

@@ -5,13 +5,14 @@ import struct
 from collections.abc import Callable, Sequence
 
 from tkc.ir.nodes import Buffer
-from tkc.ir.plan import Plan
+from tkc.ir.plan import Function, Plan
 from tkc.ir.printer import show
+from tkc.ir.types import I64
 
 from . import emit
-from .host import Host, c_string, without_strings
+from .host import Host, c_string, map_extents, without_strings
 from .library import helpers, render
-from .manifest import VERSION, Describer, scalar_offsets
+from .manifest import Describer, scalar_offsets, version
 from .names import fresh, identifier
 from .statements import passed
 
@@ -56,7 +57,9 @@ def export(plans: Sequence[Plan], name: str, compile_unit: Compiler) -> dict[str
                 "threads": function.threads,
                 "shared": function.dynamic_shared_bytes(target),
                 "bindings": [plan.buffers.index(buffer) for buffer in function.buffers],
-                "sizes": [passed(var.dtype).bytes for var in function.scalars],
+                "scalars": len(function.scalars),
+                "sizes": _scalar_sizes(function),
+                "maps": [(function.buffers.index(tensor.buffer), tensor.box) for tensor in function.maps],
                 "offsets": scalar_offsets(function),
             }
             for function, entry, home in zip(plan.functions, source.entries, homes, strict=True)
@@ -79,20 +82,25 @@ def export(plans: Sequence[Plan], name: str, compile_unit: Compiler) -> dict[str
         "kernels": kernels,
         "slots": slots,
         "most_bindings": max(1, *(len(plan.buffers) for plan in plans)),
-        "most_scalars": max((len(function.scalars) for function in numbers), default=0),
+        "most_scalars": max((len(_scalar_sizes(function)) for function in numbers), default=0),
         "most_threads": max([1, *(function.threads for function in numbers)]),
         "most_shared": max([1, *(function.shared_bytes for function in numbers)]),
         "push_bytes": max([4, *(scalar_offsets(function)[-1] for function in numbers)]),
         "helpers": helpers(host, without_strings("\n".join(str(kernel["body"]) for kernel in kernels))),
         "probe": embed(render("export_vulkan/probe"), ()) if language == "glsl" else None,
     }
-    manifest = {"format": "tkc-export", "version": VERSION, "language": language, "arch": target.arch}
+    manifest = {"format": "tkc-export", "version": version(plans), "language": language, "arch": target.arch}
     return {
         f"{name}.h": render("export/header", **context),
         f"{name}.c": render("export/source", **context),
         f"{name}.json": json.dumps(manifest | {"kernels": described}, indent=1, allow_nan=False) + "\n",
         **files,
     }
+
+
+def _scalar_sizes(function: Function) -> list[int]:
+    """The bytes of each value that the host works out for a launch."""
+    return [passed(var.dtype).bytes for var in function.scalars] + [I64.bytes] * len(map_extents(function))
 
 
 def _documentation(host: Host) -> str:

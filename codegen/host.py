@@ -41,6 +41,11 @@ def requirements(plan: Plan) -> list[Require]:
     return [*sizes, *plan.requires, *(Require(e >= 0, f"{name} has a negative extent") for e, name in extents.items())]
 
 
+def map_extents(function: Function) -> list[Expr]:
+    """Those of each tensor map in turn, with the fastest axis first."""
+    return [extent for tensor in function.maps for extent in tensor.buffer.shape[::-1]]
+
+
 class Host(Statements):
     """The calls that it prints are to the functions of `export.j2`, whose names begin `tk__`."""
 
@@ -99,7 +104,8 @@ class Host(Statements):
     def statement(self, stmt: Stmt) -> None:
         match stmt:
             case Launch(function, grid, arguments):
-                values = (cast(cast(a, var.dtype), passed(var.dtype)) for a, var in zip(arguments, function.scalars))
+                values = [cast(cast(a, var.dtype), passed(var.dtype)) for a, var in zip(arguments, function.scalars)]
+                values += map_extents(function)
                 fields = ", ".join(f"{{.{value.dtype} = {self.code(value)}}}" for value in values)
                 blocks = (self.code(cast(extent, I64)) for extent in grid)
                 self.attempt(

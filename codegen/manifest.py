@@ -11,8 +11,12 @@ from .host import requirements
 from .names import fresh
 from .statements import passed
 
-VERSION = 1
 Record = dict[str, object]
+
+
+def version(plans: Sequence[Plan]) -> int:
+    """The oldest that can describe them."""
+    return 2 if any(function.maps for plan in plans for function in plan.functions) else 1
 
 
 def scalar_offsets(function: Function) -> list[int]:
@@ -82,6 +86,7 @@ class Describer:
                 {"type": passed(var.dtype).name, "offset": offset}
                 for var, offset in zip(function.scalars, scalar_offsets(function))
             ],
+            "tensor_maps": [{"binding": self.plan.buffers.index(t.buffer), "box": t.box} for t in function.maps],
         }
 
     def kernel(self, source: Source, files: Sequence[str]) -> Record:

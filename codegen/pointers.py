@@ -55,8 +55,7 @@ class PointerPrinter(Printer):
         pointer = self.address(cell.buffer, position(cell)).at(PRODUCT)
         return Code(f"*({self.space(cell.buffer)}volatile {self.type(cell.dtype)}*){pointer}", cell.dtype, UNARY)
 
-    def kernel(self, function: Function, entry: str) -> dict[str, object]:
-        self.running = function
+    def parameters(self, function: Function) -> list[str]:
         scalars = [f"const {self.type(code.dtype)} {code}" for code in self.enter(function)]
         buffers = []
         for buffer in function.buffers:
@@ -65,9 +64,13 @@ class PointerPrinter(Printer):
             buffers.append(
                 f"{self.qualifiers(buffer)}{self.type(stored(buffer.dtype))}*{restrict} {self.names[buffer]}"
             )
-        self.depth = 1
+        return buffers + scalars
+
+    def kernel(self, function: Function, entry: str) -> dict[str, object]:
+        self.running, self.depth = function, 1
+        params = self.parameters(function)
         self.body(function.body)
-        return {"name": entry, "threads": function.threads, "params": buffers + scalars, "body": "\n".join(self.lines)}
+        return {"name": entry, "threads": function.threads, "params": params, "body": "\n".join(self.lines)}
 
     def source(self) -> Source:
         entries: list[str] = []

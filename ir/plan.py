@@ -19,6 +19,7 @@ Operators that only lowering makes:
     broadcast(x), pack(x, ...)     a vector from one scalar, or from one scalar a lane (cpu)
     lanes(v, n, ...)               the given constant lanes of `v`, as a scalar or a vector (cpu)
     any(mask)                      whether some lane is true (cpu)
+    tensor_map(load, n, ...)       one of the function's `maps`: that of the load's buffer, for boxes of that shape
 
 Host steps are `Fill`, `Launch`, `Read`, `For`, `While`, `Break` and `If`. Their expressions hold no
 loads, and only `HOST_OPERATORS` on integers and bools.
@@ -26,9 +27,9 @@ loads, and only `HOST_OPERATORS` on integers and bools.
 
 from dataclasses import dataclass
 
-from .nodes import Body, Buffer, Expr, Load, Op, Param, Require, Stmt, Store, Var, tensors_of
+from .nodes import ZERO, Body, Buffer, Const, Expr, Load, Op, Param, Require, Stmt, Store, Var, tensors_of
 from .target import Target
-from .types import DType
+from .types import I32, DType
 
 HOST_OPERATORS = frozenset("add sub mul neg abs floordiv mod min max cast lt le eq ne and or not select".split())
 
@@ -74,6 +75,33 @@ def instruction(name: str, target: Load, *inputs: Expr) -> Store:
     return Store(target, Op(f"@{name}", inputs, target.dtype))
 
 
+def is_instruction(stmt: Stmt, prefix: str) -> bool:
+    return isinstance(stmt, Store) and isinstance(stmt.value, Op) and stmt.value.op.startswith(f"@{prefix}")
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """What the host tells NVIDIA's bulk copy engine of a tensor of 16-bit elements, which is never empty.
+
+    A copy moves one `box`, with zeros for what is outside the tensor, into swizzled lines of 128 bytes.
+    """
+
+    buffer: Buffer
+    box: tuple[int, ...]
+
+    @property
+    def expr(self) -> Op:
+        box = (Const(extent, I32) for extent in self.box)
+        return Op("tensor_map", (self.buffer[(ZERO,) * len(self.box)], *box), self.buffer.dtype)
+
+    @staticmethod
+    def of(expr: Expr) -> "TensorMap | None":
+        match expr:
+            case Op("tensor_map", (Load(buffer), *box)):
+                return TensorMap(buffer, tuple(int(extent.value) for extent in box if isinstance(extent, Const)))
+        return None
+
+
 @dataclass(frozen=True)
 class Atomic(Stmt):
     """`target = op(target, value)` in one step, on 32 or 64 bits of global or shared memory.
@@ -88,7 +116,7 @@ class Atomic(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """What one thread does. It takes `buffers`, then `scalars`."""
+    """What one thread does. It takes `buffers`, then `scalars`, then `maps`."""
 
     name: str
     buffers: tuple[Buffer, ...]  # of the plan: parameters in order, then scratch, then the error flag
@@ -97,6 +125,7 @@ class Function:
     threads: int
     shared_bytes: int
     body: Body
+    maps: tuple[TensorMap, ...] = ()
 
     def dynamic_shared_bytes(self, target: Target) -> int:
         """The shared memory that a launch must ask for. CUDA allows only 48 KiB to be declared."""

@@ -150,6 +150,9 @@ class CudaDevice(StreamDevice):
         pointer = ctypes.c_void_p.from_param
         return partial(_library().cuLaunchKernelEx, ctypes.byref(config), pointer(entry), pointer(parameters), None)
 
+    def map_encoder(self) -> Callable[..., int]:
+        return _library().cuTensorMapEncodeTiled
+
     def record(self, steps: Callable[[int], list[Step]]) -> Step:
         """A graph, whose launches follow each other sooner than a stream's, and cost the host next to nothing."""
         driver = _driver()

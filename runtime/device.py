@@ -39,6 +39,7 @@ class Dispatch(NamedTuple):
     grid: tuple[int, int]  # in blocks
     buffers: tuple[int, ...]  # positions among the batch's arguments, which are also the GLSL bindings
     scalars: tuple[Number | Slot, ...]  # each fits its code in `scalar_format`
+    shapes: tuple[tuple[int, ...], ...] = ()  # of the tensor of each of the function's `maps`
 
 
 class Clear(NamedTuple):

@@ -191,7 +191,8 @@ class Runner:
             for argument, var in zip(step.arguments, step.function.scalars, strict=True)
         )
         buffers = tuple(self.positions[buffer] for buffer in step.function.buffers)
-        return Dispatch(self.functions[step.function], (x, y), buffers, scalars)
+        shapes = tuple(shape_of(tensor.buffer, values) for tensor in step.function.maps)
+        return Dispatch(self.functions[step.function], (x, y), buffers, scalars, shapes)
 
     def _slot(self, argument: Expr, var: Var) -> Slot | None:
         """Where the argument is, if it is a scalar parameter that the function takes as it is."""

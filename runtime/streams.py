@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 
-from tkc.ir.plan import Function, Plan, Source
+from tkc.ir.plan import Function, Plan, TensorMap, Source
 
-from .device import Batch, Binary, Clear, Command, Device, Program, Slot, scalar_format
-from .memory import Handle, HostArray
+from .device import Batch, Binary, Clear, Command, Device, Dispatch, Program, Slot, scalar_format
+from .memory import Handle, HostArray, Shape
+from .tensor_maps import EncodedMap
 
 Step = Callable[[], object]  # a driver call with its arguments bound, which gives a false value if it succeeds
 WORTH_RECORDING = 4  # commands
@@ -66,6 +67,10 @@ class StreamDevice(Device):
     def record(self, steps: Callable[[int], list[Step]]) -> Step | None:
         """One step on the default stream that repeats others as they are now, if the back end can make it."""
         return None
+
+    def map_encoder(self) -> Callable[..., int]:
+        """The library's `cuTensorMapEncodeTiled`, on a device whose functions can take tensor maps."""
+        raise NotImplementedError
 
     @cached_property
     def retired(self) -> list[int]:
@@ -163,7 +168,22 @@ class StreamProgram(Program):
         used = (codes.get(position, "d") for position in range(count))  # any number packs as a double
         pack = struct.Struct("".join(code + "x" * (8 - struct.calcsize(code)) for code in used)).pack_into
         base = ctypes.addressof(block) + start
-        pointers = [(ctypes.c_void_p * max(len(cell), 1))(*(base + 8 * n for n in cell)) for cell in lists]
+        maps: dict[tuple[TensorMap, Shape], EncodedMap] = {}
+
+        def maps_of(command: Dispatch) -> Iterator[int]:
+            function = self.functions[command.function]
+            for tensor, shape in zip(function.maps, command.shapes, strict=True):
+                if (tensor, shape) not in maps:
+                    position = command.buffers[function.buffers.index(tensor.buffer)]
+                    cell = ctypes.c_void_p.from_buffer(block, start + 8 * position)
+                    maps[tensor, shape] = EncodedMap(device.map_encoder(), tensor, shape, cell)
+                yield maps[tensor, shape].place
+
+        places = (
+            [*(base + 8 * n for n in own), *(maps_of(command) if isinstance(command, Dispatch) else ())]
+            for command, own in zip(commands, lists, strict=True)
+        )
+        pointers = [(ctypes.c_void_p * max(len(own), 1))(*own) for own in places]
 
         def step(command: Command, parameters: int, stream: int) -> Step:
             if isinstance(command, Clear):
@@ -173,7 +193,8 @@ class StreamProgram(Program):
             return device.launcher(entry, function, command.grid, parameters, stream)
 
         def steps_on(stream: int) -> list[Step]:
-            return [step(*pair, stream) for pair in zip(commands, map(ctypes.addressof, pointers), strict=True)]
+            pairs = zip(commands, map(ctypes.addressof, pointers), strict=True)
+            return [*maps.values(), *(step(*pair, stream) for pair in pairs)]
 
         streams: dict[int, list[Step]] = {}
         recordings: dict[bytes, Step | None] = {}  # by the arguments, once they have come twice

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..nodes import Body, For, If, Load, Stmt, Store
-from ..plan import Barrier, Sync, instruction
+from ..plan import Atomic, Barrier, Sync, instruction, is_instruction
 from ..walk import map_bodies, statements, transform, writes
 
 START, COMMIT, PUBLISH = Sync("start_copies"), Sync("commit_copies"), Sync("publish")
@@ -27,7 +27,7 @@ def meet_after_waits(body: Body) -> Body:
     result: list[Stmt] = []
     for stmt, following in zip(body, (*body[1:], None), strict=False):
         result.append(map_bodies(stmt, meet_after_waits))
-        if isinstance(stmt, Sync) and stmt.name == "await_copies" and not isinstance(following, Barrier):
+        if _awaits(stmt) and not isinstance(following, Barrier):
             result.append(Barrier())
     return tuple(result)
 
@@ -53,7 +53,31 @@ def copy_in_background(body: Body) -> Body:
                 result += transform((stmt,), start) if copying else (map_bodies(stmt, visit),)
         return tuple(result)
 
-    body = visit(body) if names else body
-    if "await_products" in names:  # that unit only sees the writes that their threads have published
-        body = transform(body, lambda stmt: (PUBLISH, stmt) if isinstance(stmt, Barrier) else (stmt,))
-    return body
+    if not names:
+        return body
+    body = visit(body)
+    if not any(is_instruction(stmt, "copy") for stmt in statements(body)):
+        body = transform(body, lambda stmt: () if stmt == COMMIT or _awaits(stmt) else (stmt,))
+    return _published(body) if "await_products" in names and any(map(_fills, statements(body))) else body
+
+
+def _awaits(stmt: Stmt) -> bool:
+    return isinstance(stmt, Sync) and stmt.name == "await_copies"
+
+
+def _fills(stmt: Stmt) -> bool:
+    """Whether a write of the thread's own reaches shared memory here."""
+    stores = isinstance(stmt, Store | Atomic) and stmt.target.buffer.scope == "shared"
+    return _awaits(stmt) or (stores and not is_instruction(stmt, "bulk"))
+
+
+def _published(body: Body) -> Body:
+    """An asynchronous unit only sees the writes that their threads have published before a barrier."""
+    result: list[Stmt] = []
+    for stmt in body:
+        inner = list(statements([stmt]))
+        if any(map(_fills, inner)):
+            result.append(map_bodies(stmt, _published))
+        else:
+            result += (PUBLISH, stmt) if any(isinstance(each, Barrier) for each in inner) else (stmt,)
+    return tuple(result)

@@ -12,6 +12,7 @@ from ..target import Target
 from ..walk import reads, transform
 from .background import copy_in_background, meet_after_waits
 from .barriers import place_barriers
+from .bulk import group_bulk_copies
 from .checks import Faults, expand_checks
 from .flatten import flatten, name_repeats
 from .idle import skip_idle_tiles
@@ -50,7 +51,7 @@ def lower_function(
     body = fit_threads(skip_idle_tiles(renew_buffers(body), facts), facts, threads, target)
     body, scratch = assign_memory(body, facts, threads, target)
     body = per_thread(meet_after_waits(place_barriers(body, threads)), threads, target)
-    shared, body, shared_bytes = hoist_shared(body, target)
+    shared, body, shared_bytes = hoist_shared(group_bulk_copies(body), target)
     facts = facts.along(threads.ranges)
     body = unroll_for_registers(simplify_body(expand_checks(body, faults, target.kind == "gpu"), facts))
     body = hoist_invariants(regroup_sums(body))

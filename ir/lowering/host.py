@@ -15,6 +15,7 @@ from ..target import Target
 from ..types import BOOL, I32, I64
 from ..walk import breaks, is_static, map_own, reads, rebuffer, statements, subexpressions, uses, writes
 from .blocks import has_blocks
+from .bulk import tensor_maps
 from .checks import Faults
 from .function import lower_function
 from .widths import Widths
@@ -134,6 +135,7 @@ class Host:
             lowered.threads,
             lowered.shared_bytes,
             lowered.body,
+            tensor_maps(lowered.body),
         )
         self.functions.append(function)
         return (Launch(function, grid, tuple(scalars.values())),)

@@ -18,12 +18,14 @@ from ..plan import Fragment, Sync, instruction
 from ..target import Target
 from ..types import I32, U32
 from ..units import COLUMN, ROW, Unit, unit_for
-from ..walk import declared, loads, loops, map_bodies, redirect, replace_loads, substitute, transform, uses
+from ..walk import declared, loads, loops, map_bodies, redirect, replace_loads, substitute, transform, uses, writes
+from .bulk import Engine
 from .dealing import Dealer, unrolled
 from .operands import Operand, Tile, packed
+from .widths import Widths
 
 
-def use_matrix_units(body: Body, facts: Facts, target: Target) -> Body:
+def use_matrix_units(body: Body, facts: Facts, target: Target, widths: Widths) -> Body:
     def marked(stmts: Body) -> bool:
         return any(map(is_matrix, loops(stmts)))
 
@@ -31,12 +33,12 @@ def use_matrix_units(body: Body, facts: Facts, target: Target) -> Body:
         body,
         facts,
         lambda loop: is_block(loop) and marked(loop.body),
-        lambda loop, here: (replace(loop, body=_block(loop.body, here.inside(loop), target)),),
+        lambda loop, here: (replace(loop, body=_block(loop.body, here.inside(loop), target, widths)),),
     )
-    return _block(body, facts, target) if marked(body) else body
+    return _block(body, facts, target, widths) if marked(body) else body
 
 
-def _block(body: Body, facts: Facts, target: Target) -> Body:
+def _block(body: Body, facts: Facts, target: Target, widths: Widths) -> Body:
     found = [product for product, _ in contractions(body)]
     chosen = [product.unit(target) for product in found if not product.guards]
     if found and len(chosen) == len(found) and (first := chosen[0]):
@@ -56,7 +58,7 @@ def _block(body: Body, facts: Facts, target: Target) -> Body:
         for moving, past in ((ROW, COLUMN), (COLUMN, ROW)):
             body = sink_all(body, facts, of_kind(moving), of_kind(past))
         body = mark_independent(body, facts)
-        body = _Lanes(unit, target.subgroup, [product for product, _ in contractions(body)]).lower(body)
+        body = _Lanes(unit, target.subgroup, [product for product, _ in contractions(body)]).lower(body, facts, widths)
     return transform(body, lambda s: (replace(s, kind="serial") if isinstance(s, For) and is_matrix(s) else s,))
 
 
@@ -85,7 +87,7 @@ class _Lanes:
     def __post_init__(self) -> None:
         self.dealer = Dealer(self.unit, self.subgroup, {product.cell.buffer for product in self.products})
 
-    def lower(self, body: Body) -> Body:
+    def lower(self, body: Body, facts: Facts, widths: Widths) -> Body:
         own, dealer = declared(body), self.dealer
         dealer.deal(body)
         for value in (factor.value for product in self.products for factor in product.factors):
@@ -98,6 +100,8 @@ class _Lanes:
                 "stage it in `local` memory at a loop outside them",
                 self.products[0].loops[0],
             )
+        if self.unit.asynchronous:
+            lowered = Engine(self.tiles, own | writes(body), widths).take_copies(lowered, facts)
         body = redirect(lowered, self.tiles, lambda load: self.tiles[load.buffer].move(load))
         new = {old: made.new for made_for in (dealer.tiles, dealer.rows, self.tiles) for old, made in made_for.items()}
         return transform(body, lambda s: (Alloc(new.get(s.buffer, s.buffer)) if isinstance(s, Alloc) else s,))

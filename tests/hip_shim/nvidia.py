@@ -1,5 +1,6 @@
 """CUDA without an NVIDIA GPU: the host shim runs the generated source, with a model of each PTX instruction."""
 
+import ctypes
 import re
 from dataclasses import replace
 from functools import cache
@@ -22,6 +23,9 @@ def modelled(text):
 class ModelDevice(hip_shim.ShimDevice):
     def compile(self, plan, code):
         return (hip_shim.image(modelled(code.units[0]), code.entries),)
+
+    def map_encoder(self):
+        return ctypes.CDLL(hip_shim.library()).cuTensorMapEncodeTiled
 
 
 @cache

@@ -7,7 +7,10 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <vector>
+
+#define __grid_constant__
 
 #define PTX_VECTORS(name, T)                                                   \
     struct alignas(2 * sizeof(T)) name##2 { T x, y; };                         \
@@ -103,6 +106,52 @@ static std::function<void()> ptx_wgmma(const char *text, const ptx_operand *x, i
     };
 }
 
+// A barrier object that expects one arrival. Its copies land when a thread waits for them.
+struct ptx_barrier {
+    unsigned phase = 0;
+    int bytes = 0;
+    bool arrived = false;
+    std::vector<std::function<int()>> copies;
+    void advance() { if (arrived && !bytes) phase ^= 1, arrived = false; }
+    void arrive() {
+        if (arrived) __builtin_trap();
+        arrived = true, advance();
+    }
+    void wait(unsigned parity) {
+        if (parity != phase) return;
+        for (auto &copy : copies) bytes -= copy();
+        copies.clear(), advance();
+        if (parity == phase) fprintf(stderr, "an mbarrier would wait for ever\n"), __builtin_trap();
+    }
+};
+
+static ptx_barrier &ptx_barrier_at(const ptx_operand &address) {
+    static std::map<unsigned, ptx_barrier> all;
+    if (address.as<unsigned>() % 8) __builtin_trap();
+    return all[address.as<unsigned>()];
+}
+
+static std::function<int()> ptx_bulk_copy(const ptx_operand *x, unsigned rank) {
+    const shim_tensor_map map = *x[1].as<shim_tensor_map *>();
+    const unsigned to = x[0].as<unsigned>();
+    int corner[5], count = 1;
+    for (unsigned n = 0; n < rank; n++) corner[n] = x[3 + n].as<int>(), count *= map.box[n];
+    if (rank != map.rank || to % 1024 || corner[0] % 8) __builtin_trap();
+    memset(x[0].shared(), 0xff, 2 * count);
+    return [=] {
+        for (int e = 0; e < count; e++) {
+            const char *from = map.address;
+            bool inside = true;
+            for (unsigned n = 0, rest = e; n < rank; rest /= map.box[n++]) {
+                const unsigned index = corner[n] + rest % map.box[n];
+                inside &= index < map.extents[n], from += index * map.strides[n];
+            }
+            *(short *)ptx_swizzled(to + 2 * e) = inside ? *(const short *)from : 0;
+        }
+        return 2 * count;
+    };
+}
+
 static void ptx(const char *text, std::initializer_list<ptx_operand> operands) {
     static ptx_groups all_copies[1024], all_products[1024];
     ptx_groups &copies = all_copies[threadIdx.x], &products = all_products[threadIdx.x];
@@ -122,6 +171,11 @@ static void ptx(const char *text, std::initializer_list<ptx_operand> operands) {
         memset(to, 0xff, last());
         copies.add([=, size = last()] { memcpy(to, from, size); });
     }
+    else if (is("cp.async.bulk.tensor")) ptx_barrier_at(x[2]).copies.push_back(ptx_bulk_copy(x, operands.size() - 3));
+    else if (is("mbarrier.init")) ptx_barrier_at(x[0]) = {};
+    else if (is("mbarrier.expect_tx")) ptx_barrier_at(x[0]).bytes += x[1].as<int>();
+    else if (is("mbarrier.arrive")) ptx_barrier_at(x[0]).arrive();
+    else if (strstr(text, "mbarrier.try_wait.parity")) ptx_barrier_at(x[1]).wait(x[2].as<unsigned>()), x[0].as<unsigned>() = 1;
     else if (is("wgmma.mma_async")) products.add(ptx_wgmma(text, x, operands.size()));
     else if (is("wgmma.commit_group")) products.commit();
     else if (is("wgmma.wait_group")) products.wait(last());

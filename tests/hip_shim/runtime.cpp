@@ -203,6 +203,21 @@ Status hipEventElapsedTime(float *milliseconds, Event *start, Event *stop) {
     return *milliseconds = std::chrono::duration<float, std::milli>(*stop - *start).count(), success;
 }
 
+// For the model of NVIDIA's copy engine, which takes 16-bit elements into swizzled lines of 128 bytes.
+Status cuTensorMapEncodeTiled(shim_tensor_map *map, int type, unsigned rank, char *address, const size_t *extents,
+                              const size_t *strides, const unsigned *box, const unsigned *steps, int interleave,
+                              int swizzle, int, int fill) {
+    if (size_t(map) % 64 || size_t(address) % 16 || rank > 5 || type != 1 || interleave || swizzle != 3 || fill || box[0] != 64)
+        return invalid_value;
+    *map = {address, rank};
+    for (unsigned n = 0; n < rank; n++) {
+        if (!extents[n] || box[n] > 256 || steps[n] != 1 || (n && strides[n - 1] % 16)) return invalid_value;
+        map->extents[n] = extents[n], map->box[n] = box[n], map->strides[n] = n ? strides[n - 1] : 2;
+    }
+    std::lock_guard guard(mutex);
+    return inside(address, extents[rank - 1] * map->strides[rank - 1]) ? success : invalid_value;
+}
+
 // An image is the path of a shared library, ended by a zero.
 Status hipModuleLoadData(Module **module, const char *image) {
     void *library = dlopen(image, RTLD_NOW);

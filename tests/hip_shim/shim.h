@@ -10,6 +10,9 @@ struct shim_state {
     void (*exchange)(const void *mine, void *all, unsigned size);
 };
 
+// What the stand-in's cuTensorMapEncodeTiled writes. The fastest axis is first.
+struct shim_tensor_map { char *address; unsigned rank, extents[5], box[5]; unsigned long long strides[5]; };
+
 // A module exports one of these for each kernel, as NAME_entry.
 struct shim_entry {
     void (*run)(void **arguments);
