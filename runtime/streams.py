@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 
-from tkc.ir.plan import Function, Plan, TensorMap, Source
+from tkc.ir.plan import Function, Plan, Source, TensorMap
 
 from .device import Batch, Binary, Clear, Command, Device, Dispatch, Program, Slot, scalar_format
 from .memory import Handle, HostArray, Shape

@@ -1,5 +1,6 @@
 """C programs built against exported kernels, and the manifest."""
 
+import ctypes
 import json
 import os
 import re
@@ -9,12 +10,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import hip_shim
+import numpy as np
 import pytest
 import toolchains
+from hip_shim import nvidia
 
 import tkc
 from tkc.codegen.export import export
 from tkc.codegen.targets import target_for
+from tkc.dsl import parse
 from tkc.ir import driver
 
 HERE = Path(__file__).parent / "export"
@@ -99,6 +103,69 @@ def test_hip_on_the_shim(tmp_path):
 
     write(tmp_path, export(plans(target_for("hip")), "kernels", image))
     check_program(tmp_path, "hip", hip_shim.library())
+
+
+STEPS = """
+kernel steps(A: f16[M, 64], B: f16[64, 64], out C: f32[M, 64], count: i32):
+    for t in range(count):
+        for i, j, k in grid(M, 64, 64):
+            C[i, j] += A[i, k] * B[k, j]
+
+schedule staged for steps:
+    bx, ii = split(i, 64)
+    ko, ki = split(k, 64)
+    reorder(bx, ko, ii, j, ki)
+    bind(bx, block.x)
+    stage(C, bx, local)
+    stage(A, ko, shared)
+    stage(B, ko, shared)
+    tensorize(ii, j, ki)
+    pipeline(ko, 2)
+"""
+
+
+def test_cuda_passes_tensor_maps_and_replays_a_call_that_repeats(tmp_path):
+    def image(text, options):
+        return hip_shim.image(nvidia.modelled(text), re.findall(r"__launch_bounds__\(\d+\) (\w+)", text))
+
+    package = find_spec("nvidia")
+    headers = [
+        h
+        for path in (package.submodule_search_locations if package else ())
+        for h in Path(path).glob("*/include/cuda.h")
+    ]
+    if not headers:
+        toolchains.missing("cuda.h: pip install nvidia-cuda-runtime")
+    device, program = nvidia.device("sm_90"), parse(STEPS)
+    plan = driver.build(
+        driver.prove(program.kernels["steps"]), device.target, driver.Sizes(), program.schedules[0].directives
+    ).plan
+    write(tmp_path, files := export([plan], "kernels", image))
+    manifest = json.loads(files["kernels.json"])
+    maps = [entry for function in manifest["kernels"][0]["functions"] for entry in function["tensor_maps"]]
+    assert manifest["version"] == 2 and {"binding": 0, "box": [64, 64]} in maps
+    options = "-fPIC", f"-isystem{headers[0].parent}", f"-I{HERE}"
+    compiler("gcc", "-std=c99", *STRICT, *options, "-c", tmp_path / "kernels.c", "-o", tmp_path / "kernels.o")
+    parts = hip_shim.HERE / "cuda.cpp", tmp_path / "kernels.o", hip_shim.library()
+    compiler("g++", "-shared", "-Wl,-Bsymbolic", *options, *parts, "-o", tmp_path / "kernels.so")
+    library, module = ctypes.CDLL(tmp_path / "kernels.so"), ctypes.c_void_p()
+    capturing, replayed, graphs = (ctypes.c_int.in_dll(library, name) for name in ("capturing", "replayed", "graphs"))
+    values = np.random.default_rng(0).integers(-4, 5, (2, 64, 64)).astype(np.float16)
+    arrays, result = [device.array(value) for value in values], device.empty((64, 64))
+
+    def replays(first, rows, count):
+        before, handles = replayed.value, (arrays[first].handle, arrays[1].handle, result.handle)
+        assert not library.kernels_steps(module, *map(ctypes.c_void_p, handles), count, ctypes.c_int64(rows))
+        np.testing.assert_array_equal(result.numpy()[:rows], count * (values[first, :rows].astype("f4") @ values[1]))
+        return replayed.value - before
+
+    assert not library.kernels_create(ctypes.byref(module), None)
+    calls = [(0, 64, 4), (0, 64, 4), (1, 64, 4), (0, 40, 4), (0, 64, 5), (0, 64, 4), (0, 64, 1), (0, 64, 1)]
+    assert [replays(*call) for call in calls] == [0, 1, 0, 0, 0, 1, 0, 0]
+    capturing.value = 1
+    assert not replays(0, 64, 4)
+    library.kernels_destroy(module)
+    assert not graphs.value
 
 
 def test_cuda_holds_a_cubin_for_each_kernel():

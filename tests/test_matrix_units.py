@@ -194,6 +194,40 @@ def test_warpgroups_read_tiles_in_every_order(name, rows, columns, stages, k):
     check("cuda" if opens("cuda") else "sm_90", name, 136, 200, k, schedule)
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes", "boxes"),
+    [
+        ("nn", driver.Sizes({"M": 100, "N": 72, "K": 200}), {"A": (128, 64), "B": (64, 64)}),
+        ("nn", driver.Sizes({"M": 100, "N": 68, "K": 200}), {"A": (128, 64)}),  # B's rows start on multiples of 8 bytes
+        ("batched_nt", driver.Sizes(multiples={"K": 8}), {"A": (1, 128, 64), "B": (1, 64, 64)}),
+        ("nn", driver.Sizes(), {}),
+    ],
+)
+def test_the_copy_engine_takes_the_boxes_of_aligned_tensors(name, sizes, boxes):
+    program = parse(KERNELS + STAGED.format(kernel=name, rows=64, columns=64, chunk=64, stages=3))
+    kernel, directives = driver.prove(program.kernels[name]), program.schedules[0].directives
+    plan = driver.build(kernel, target_for("cuda", "sm_90"), sizes, directives).plan
+    assert {tensor.buffer.name: tensor.box for function in plan.functions for tensor in function.maps} == boxes
+    assert ("cp.async.bulk.tensor" in emit(plan).text) == bool(boxes)
+
+
+def test_a_tensor_map_follows_its_tensor_to_a_new_address():
+    device = device_for("cuda" if opens("cuda") else "sm_90")
+    schedule = STAGED.format(kernel="nn", rows=64, columns=64, chunk=64, stages=3)
+    kernel = tkc.parse(KERNELS + schedule).nn.on(device)
+    *left, right = (np.random.default_rng(n).integers(-4, 5, (68, 136)).astype(np.float16) for n in range(3))
+    arrays, b = list(map(device.array, left)), device.array(right.T)  # which keeps cp.async, beside the engine
+    for n in (0, 1, 1, 0):
+        np.testing.assert_array_equal(kernel(arrays[n], b).numpy(), left[n].astype(np.float32) @ right.T)
+
+
+def test_a_bulk_copy_that_is_awaited_too_late_is_noticed(monkeypatch):
+    modelled = nvidia.modelled
+    monkeypatch.setattr(nvidia, "modelled", lambda text: modelled(text.replace("> pending", "> pending + 1")))
+    with pytest.raises(AssertionError, match="nan"):
+        check("sm_90", "nn", 8, 8, 192, STAGED.format(kernel="nn", rows=64, columns=64, chunk=64, stages=4))
+
+
 @pytest.mark.parametrize("place_name", ["gfx1100", "gfx942", "sm_80"])
 @pytest.mark.parametrize("sizes", [(128, 128, 32), (33, 130, 21), (1, 1, 1)])
 def test_the_founding_schedule_reads_its_operands_from_global_memory(place_name, sizes):

@@ -92,6 +92,11 @@ template <class... Parameters> static void shim_run(void (*kernel)(Parameters...
     shim_call(kernel, arguments, shim_positions<__integer_pack(sizeof...(Parameters))...>{});
 }
 
+template <class... Parameters> static const unsigned *shim_sizes(void (*)(Parameters...)) {
+    static const unsigned sizes[] = {sizeof(Parameters)..., 0};
+    return sizes;
+}
+
 #define SHIM_ENTRY(name)                                                                      \
     extern "C" { shim_entry name##_entry = {[](void **arguments) { shim_run(name, arguments); }, &shim, \
-                                            __start_shim_shared, __stop_shim_shared}; }
+                                            __start_shim_shared, __stop_shim_shared, shim_sizes(name)}; }

@@ -7,7 +7,6 @@
 #include <cstring>
 #include <deque>
 #include <functional>
-#include <map>
 #include <vector>
 
 #define __grid_constant__
@@ -126,9 +125,9 @@ struct ptx_barrier {
 };
 
 static ptx_barrier &ptx_barrier_at(const ptx_operand &address) {
-    static std::map<unsigned, ptx_barrier> all;
+    static ptx_barrier all[64];  // a kernel's lie side by side
     if (address.as<unsigned>() % 8) __builtin_trap();
-    return all[address.as<unsigned>()];
+    return all[address.as<unsigned>() / 8 % 64];
 }
 
 static std::function<int()> ptx_bulk_copy(const ptx_operand *x, unsigned rank) {

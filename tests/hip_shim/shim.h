@@ -18,4 +18,5 @@ struct shim_entry {
     void (*run)(void **arguments);
     shim_state *state;
     char *shared_start, *shared_stop;
+    const unsigned *sizes;  // of the parameters, and then a zero
 };
