@@ -164,11 +164,13 @@ class Glsl(Printer):
                 swapped.add(stmt.target.buffer)
         self.layouts.update({b: unsigned(b.dtype) for b in swapped if b in self.layouts})
 
+    def matrix_type(self, t: Fragment) -> str:
+        element = {"f16": "float16_t", "i8": "int8_t"}.get(t.name) or self.type(t)
+        return f"coopmat<{element}, gl_ScopeSubgroup, {t.rows}, {t.columns}, gl_MatrixUse{t.use}>"
+
     def array(self, buffer: Buffer, name: str) -> None:
         if isinstance(t := buffer.dtype, Fragment):
-            element = {"f16": "float16_t", "i8": "int8_t"}.get(t.name) or self.type(t)
-            shape = f"{element}, gl_ScopeSubgroup, {t.rows}, {t.columns}, gl_MatrixUse{t.use}"
-            self.line(f"coopmat<{shape}> {name}[{extent(buffer)}];")
+            self.line(f"{self.matrix_type(t)} {name}[{extent(buffer)}];")
         elif buffer.scope != "shared":
             self.line(f"{self.type(stored(buffer.dtype))} {name}[{extent(buffer)}];")
         elif view := self.layouts.get(buffer):
@@ -237,6 +239,8 @@ class Glsl(Printer):
 
     def instruction(self, name: str, target: Load, inputs: Sequence[Expr]) -> None:
         first, *others = (self.element(x.buffer, position(x)) if isinstance(x, Load) else x for x in (target, *inputs))
+        if name == "fill" and isinstance(t := target.buffer.dtype, Fragment):
+            return self.line(f"{first} = {self.call(self.matrix_type(t), t, *others)};")
         if name not in ("load", "store"):
             return self.line(f"{first} = {self.call('coopMatMulAdd', target.dtype, *others, first)};")
         (source, pitch, turned), loading = inputs, name == "load"

@@ -42,7 +42,7 @@ class Dealt:
 class Partial(NamedTuple):
     """A lane's part of a reduction along its rows."""
 
-    array: Buffer
+    cell: Load
     start: Body
     combine: Body
 
@@ -167,14 +167,14 @@ class Dealer:
     def _reduced(self, row: For, lane: Var, total: Update) -> Partial:
         (cell,), layout = total.cells, self.unit.rows
         assert layout
-        part = Buffer(f"{cell.buffer.name}_part", cell.dtype, cell.buffer.shape)
-        old = self.rows[cell.buffer]
-        self.rows[part] = Dealt(Buffer(part.name, part.dtype, old.new.shape, "local"), old.axes)
-        exchange = Exchange.of(total.merge([cell], [part[cell.indices]]))
+        name, shape = f"{cell.buffer.name}_part", self.rows[cell.buffer].new.shape[-2:]
+        part = Buffer(name, cell.dtype, (row.stop,))[row.var]
+        self.rows[part.buffer] = Dealt(Buffer(name, cell.dtype, shape, "local"), [0])
+        exchange = Exchange.of(total.merge([cell], [part]))
         steps = exchange.setup + exchange.load()
         for distance in layout.partners:
             steps += exchange.butterfly(lane % self.subgroup, distance)
-        start = self._each_row(row, lane, (Store(part[cell.indices], total.identity[0]),))
+        start = self._each_row(row, lane, (Store(part, total.identity[0]),))
         return Partial(part, start, self._each_row(row, lane, steps + total.merge([cell], exchange.totals)))
 
     def _elements(self, row: For, column: For) -> Body:
@@ -194,8 +194,9 @@ class Dealer:
             if load.buffer in self.tiles:
                 return self.tiles[load.buffer].at(load, lane, number * unit.count + element)
             assert unit.rows
-            dealt = self.rows[totals[load.buffer].array if load.buffer in totals else load.buffer]
-            return dealt.at(load, lane, i * unit.rows.held + unit.sums(ZERO, element)[0] // unit.rows.step)
+            load = totals[load.buffer].cell if load.buffer in totals else load
+            slot = i * unit.rows.held + unit.sums(ZERO, element)[0] // unit.rows.step
+            return self.rows[load.buffer].at(load, lane, slot)
 
         def lanes(*work: Stmt) -> Body:
             return loop_over(lane, unit.lanes, work, "thread.x") if work else ()
@@ -209,7 +210,10 @@ class Dealer:
             work = unrolled((*settled, *body), *grid)
             for total in totals.values():
                 work = (*total.start, *work, *total.combine)
-            return (*(Alloc(self.rows[total.array].new) for total in totals.values()), *lanes(*work))
+            return (*(Alloc(self.rows[total.cell.buffer].new) for total in totals.values()), *lanes(*work))
+        match column.body:
+            case (Store(cell, Const() as value),):
+                return unrolled(lanes(instruction("fill", fragments[cell], value)), *grid)
         pitch = Const(unit.shape[1], I32), Const(0, I32)
         corners = {load: Load(patch, (ZERO, ZERO), load.dtype.vector(unit.run)) for load, patch in patches.items()}
         needed = {a.load for a in found if a.path or not a.write}
