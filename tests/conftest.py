@@ -23,10 +23,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "devices(*names): run a test that takes `device` on these back ends only")
-    folder = tempfile.TemporaryDirectory(prefix="tkc-cache-", ignore_cleanup_errors=True)
-    config.add_cleanup(folder.cleanup)
-    os.environ["TKC_CACHE_DIR"] = folder.name
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the cache, and so share it
+        folder = tempfile.TemporaryDirectory(prefix="tkc-cache-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["TKC_CACHE_DIR"] = folder.name
     os.environ.pop("TKC_DEVICE", None)
+    # PyTorch's references would spend most of their time in page faults, and its idle threads would spin.
+    os.environ.update(THP_MEM_ALLOC_ENABLE="1", OMP_WAIT_POLICY="passive")
 
 
 def pytest_generate_tests(metafunc):
