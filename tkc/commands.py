@@ -85,10 +85,8 @@ class Request:
     def build(self, kernel: Kernel) -> tuple[str, driver.Compiled]:
         """The name of the schedule in force, and what it gives."""
         target, device = self.place()
-        sizes = kernel.signature.given_sizes(self.sizes)
-        known = {var: sizes[name] for name, var in kernel.signature.sizes.items() if name in sizes}
-        check((r for r in kernel.ir.requires if r.condition.free <= known.keys()), known)
-        if len(known) == len(kernel.ir.sizes):
+        sizes = kernel.signature.fixed_sizes(self.sizes)
+        if len(sizes) == len(kernel.ir.sizes):
             kernel.shapes(sizes)
         label, directives = kernel.choose(target, kernel.tuned(sizes, device) if device else None)
         return label, driver.build(kernel.ir, target, driver.Sizes(sizes), directives)

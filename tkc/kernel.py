@@ -23,7 +23,7 @@ from .runtime import registry
 from .runtime.device import Binary, Device
 from .runtime.memory import Shape
 from .runtime.reference import Interpreted, ReferenceDevice
-from .runtime.runner import Executable, Runner, check
+from .runtime.runner import Executable, Runner
 from .signature import Signature
 from .variants import Promise, Variants
 
@@ -93,9 +93,7 @@ class Kernel:
 
         if unknown := [name for name in sizes if name not in self.signature.sizes]:
             raise self.signature.error(f"has no size {unknown[0]}; it has {', '.join(self.signature.sizes) or 'none'}")
-        target, known = target_for(language, arch), Sizes(self.signature.given_sizes(sizes))
-        values = {self.signature.sizes[name]: size for name, size in known.fixed.items()}
-        check((r for r in self.ir.requires if all(var in values for var in r.condition.free)), values)
+        target, known = target_for(language, arch), Sizes(self.signature.fixed_sizes(sizes))
         _, directives = self.on(schedule=schedule).choose(target)
         return self.lower(target, known, directives)[1].text
 

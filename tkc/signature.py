@@ -14,7 +14,7 @@ from .ir.evaluate import converter, evaluate
 from .ir.nodes import Buffer, Expr, Kernel, Number, Param, Var
 from .ir.types import DType
 from .runtime.memory import HostType, Shape, host_type
-from .runtime.runner import shape_of
+from .runtime.runner import check, shape_of
 
 MAX_SIZE = 1 << 62
 
@@ -87,6 +87,13 @@ class Signature:
                 raise self.error(f"the size {name} must be an integer, not {type(given[name]).__name__}") from None
             if not 0 <= sizes[name] <= MAX_SIZE:
                 raise self.error(f"the size {name} = {sizes[name]} is {'negative' if sizes[name] < 0 else 'too large'}")
+        return sizes
+
+    def fixed_sizes(self, given: Mapping[str, object]) -> dict[str, int]:
+        """Sizes to compile for, tested against the conditions that they alone decide."""
+        sizes = self.given_sizes(given)
+        values = {self.sizes[name]: size for name, size in sizes.items()}
+        check((r for r in self.kernel.requires if r.condition.free <= values.keys()), values)
         return sizes
 
     def solve(self, tensors: Mapping[str, tuple[Shape, HostType]], known: Mapping[str, int]) -> dict[str, int]:
