@@ -8,6 +8,8 @@ from itertools import islice
 from .analysis import classes
 from .analysis.accesses import map_loops, placed
 from .analysis.bounds import prove_bounds
+from .analysis.carries import carry_in_variables
+from .analysis.doubling import count_doublings
 from .analysis.ranges import steady_ranges
 from .analysis.variables import forward_variables, privatise_variables
 from .auto.scheduler import plain, proposals
@@ -52,9 +54,13 @@ class LoopReport:
 def prove(kernel: Kernel) -> Kernel:
     """Proves bounds and checks in-place annotations, for every size. The rest takes a proved kernel."""
     check_source(kernel.body, kernel.span)
-    kernel = prove_bounds(replace(kernel, body=forward_variables(kernel.body)))
+    body = forward_variables(kernel.body)
+    if (counted := count_doublings(body, Facts.of(kernel))) != body:
+        body = forward_variables(counted)
+    kernel = prove_bounds(replace(kernel, body=body))
     facts = Facts.of(kernel)
-    body = classes.mark_independent(steady_ranges(privatise_variables(kernel.body, facts), facts), facts)
+    body = privatise_variables(carry_in_variables(kernel.body, facts), facts)
+    body = classes.mark_independent(steady_ranges(body, facts), facts)
 
     def promise(loop: For, here: Facts) -> Body:
         return (mark(loop, here, loop.kind, written=True) if classes.classify(loop, here).ordered else loop,)

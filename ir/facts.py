@@ -223,6 +223,12 @@ def _combine(op: str, spans: list[Interval]) -> Interval | None:
             return a // c if a > -inf else a, b // c if b < inf else b
         case "floordiv" | "shr" if a >= 0 and c >= 0:
             return 0, int(b) >> int(c) if op == "shr" and b < inf else b
+        case "shl" if a >= 0 and 0 <= c <= d < 63 and b * 2**d < 2**63:
+            return int(a) << int(c), int(b) << int(d)
+        case "pow" if a >= 1 and 0 <= c <= d < 63 and b <= 16:
+            return a**c, b**d
+        case "clz" if 0 <= a < 2**31 and b == inf:
+            return 2, 64
         case "mod" if c >= 0:
             return 0, min(max(d - 1, 0), b if a >= 0 else inf)
         case "bitand" if a >= 0 or c >= 0:
@@ -251,8 +257,8 @@ def _extreme(expr: Expr, loop: For, upper: bool, facts: Facts) -> Expr | None:
         match atom:
             case Var():
                 bound = loop.stop - 1 if up else loop.start
-            case Op("mod", (_, Const(int(d)))) if d > 0:
-                bound = Const(d - 1 if up else 0)
+            case Op("mod", (_, d)) if loop.var not in d.free and facts.interval(d)[0] > 0:
+                bound = d - 1 if up else Const(0)
             case Load(table) | Op("cast", (Load(table),)) if table.values:
                 bound = Const(int(facts.interval(atom)[up]))
             case Op("floordiv" | "mul" | "min" | "max" as op, args):

@@ -31,7 +31,9 @@ from .nodes import ZERO, Body, Buffer, Const, Expr, Load, Op, Param, Require, St
 from .target import Target
 from .types import I32, DType
 
-HOST_OPERATORS = frozenset("add sub mul neg abs floordiv mod min max cast lt le eq ne and or not select".split())
+HOST_OPERATORS = frozenset(
+    "add sub mul neg abs floordiv mod min max shl shr clz cast lt le eq ne and or not select".split()
+)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import gcd
 
-from .build import all_of, any_of, conjuncts, constant, negate
+from .build import all_of, any_of, conjuncts, constant, negate, within
 from .evaluate import evaluate
 from .facts import Facts, extent_of
 from .linear import Linear, linear
@@ -58,6 +58,8 @@ def _simplify(expr: Expr, facts: Facts) -> Expr:
             parts = [simplify(arg, facts) for arg in args]
             return TRUE if TRUE in parts else any_of(parts)
     expr = with_operands(expr, tuple(simplify(operand, facts) for operand in expr.operands))
+    if isinstance(expr, Load) and expr.checked and all(map(is_static, expr.indices)):
+        return replace(expr, checked=not holds(within(expr.indices, expr.buffer.shape), facts))
     if not isinstance(expr, Op) or expr.dtype.lanes > 1:
         return expr
     if all(isinstance(arg, Const) for arg in expr.args) and not expr.args[-1].dtype.is_float and expr.op != "block_id":
@@ -70,6 +72,8 @@ def _simplify(expr: Expr, facts: Facts) -> Expr:
     match expr.op:
         case "floordiv" | "mod" if not b.terms and b.const > 0:
             return divide(a, b.const, facts)[expr.op == "mod"].expr
+        case "shl" if not b.terms and 0 <= b.const <= 24 and is_static(expr):
+            return (a * (1 << b.const)).expr
         case "min" | "max":
             for low, high in ((a, b), (b, a)):
                 if facts.nonnegative(high - low):

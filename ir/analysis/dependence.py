@@ -96,7 +96,9 @@ def conflicts(
     inside = facts.inside(loop)
     for group in groups.values():
         ordered = sorted(group.values(), key=lambda access: not access.write)
-        if (ends := _envelope(ordered)) and not _equal(*ends, loop, inside, written).isdisjoint((loop.var, backward)):
+        if (ends := _envelope(ordered)) and not _equal(*ends, loop, inside, written, True).isdisjoint(
+            (loop.var, backward)
+        ):
             continue
         apart: dict[object, bool] = {}
         compared = ((a, b) for a in ordered for b in ordered[::-1] if (a.write or b.write) and pairs(a, b))
@@ -125,32 +127,39 @@ def _envelope(found: list[Access]) -> tuple[Access, Access] | None:
     return low, high
 
 
-def _equal(a: Access, b: Access, loop: For, facts: Facts, written: Collection[Buffer]) -> set[Expr]:
+def _equal(
+    a: Access, b: Access, loop: For, facts: Facts, written: Collection[Buffer], corners: bool = False
+) -> set[Expr]:
     """Terms that have one value wherever two accesses meet, reading indices as mixed-radix numbers.
 
     This settles most questions without isl, and some that it cannot express, such as `i * N + j`.
+    With `corners`, the two stand for all the accesses between them.
     """
     changing: set[Var | Buffer] = {loop.var, *(inner.var for inner in a.loops + b.loops), *written}
+    facts = facts.along(x for x in a.loops + b.loops if x.stop.free and changing.isdisjoint(x.start.free | x.stop.free))
     pending = [(linear(x), linear(y)) for x, y in zip(a.load.indices, b.load.indices, strict=True)]
     equal: set[Expr] = set()
     joined: set[Expr] = set()  # the remainders whose quotients are equal too
 
-    def exceeds(step: Linear, x: Linear, y: Linear) -> bool:
+    def below(x: Linear, first: Access, y: Linear, second: Access) -> bool:
+        """Whether `x` is less than `y` at any two iterations."""
         if not all(is_static(atom) for form in (x, y) for atom in form.depending_on(changing).terms):
             return False
-        for (high, top), (low, bottom) in (((x, a), (y, b)), ((y, b), (x, a))):
-            most = extreme(high.expr, [loop, *top.loops], True, facts)
-            least = extreme(low.expr, [loop, *bottom.loops], False, facts)
-            if most is None or least is None or not changing.isdisjoint(most.free | least.free):
-                return False
-            if not facts.nonnegative(step - linear(most) + linear(least) - 1):
-                return False
-        return True
+        most = extreme(x.expr, [loop, *first.loops], True, facts)
+        least = extreme(y.expr, [loop, *second.loops], False, facts)
+        if most is None or least is None or not changing.isdisjoint(most.free | least.free):
+            return False
+        return facts.nonnegative(linear(least) - linear(most) - 1)
+
+    def exceeds(step: Linear, x: Linear, y: Linear) -> bool:
+        return below(x, a, y + step, b) and below(y, b, x + step, a)
 
     while pending and loop.var not in equal:
         x, y = pending.pop()
         if facts.may_wrap(x.expr) and any(abs(c) > 2**24 for c in x.terms.values()):
             continue
+        if equal and x != y and not corners and (below(x, a, y, b) or below(y, b, x, a)):
+            return {loop.var}  # they never meet
         digits = [
             f for atom in x.depending_on(changing).terms for f in factors(atom) if not f.free.isdisjoint(changing)
         ]

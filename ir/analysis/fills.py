@@ -51,15 +51,20 @@ def _place(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts, spre
                     return (*body[:first], replace(loop, body=inner), *body[first + 1 :])
             if not kept and buffer not in uses(body[first + 1 :]) and is_scratch_of(loop, buffer, facts, fixed):
                 return body
-    if len(fixed) < len(buffer.shape) and _overwritten(body[first:], buffer, fixed, facts):
+    if len(fixed) < len(buffer.shape) and overwritten(body[first:], buffer, fixed, facts):
         return body
+    kind = "parallel" if spread != (buffer.scope == "shared") and buffer.scope != "local" else "serial"
+    return body[:first] + zeros(buffer, fixed, kind) + body[first:]
+
+
+def zeros(buffer: Buffer, fixed: dict[int, Var], kind: str) -> Body:
+    """The loops that clear the slice of a buffer at the `fixed` indices."""
     fresh = {axis: Var(f"{buffer.name}_{axis}") for axis in range(len(buffer.shape)) if axis not in fixed}
     indices: tuple[Expr, ...] = tuple(var for _, var in sorted((fixed | fresh).items()))
     fill: Body = (Store(buffer[indices], zero(buffer.dtype)),)
-    kind = "parallel" if spread != (buffer.scope == "shared") and buffer.scope != "local" else "serial"
     for axis, var in reversed(fresh.items()):
         fill = loop_over(var, buffer.shape[axis], fill, kind)
-    return body[:first] + fill + body[first:]
+    return fill
 
 
 def is_scratch_of(loop: For, buffer: Buffer, facts: Facts, fixed: dict[int, Var] | None = None) -> bool:
@@ -68,7 +73,7 @@ def is_scratch_of(loop: For, buffer: Buffer, facts: Facts, fixed: dict[int, Var]
     return unread and _place(loop.body, buffer, fixed or {}, facts.inside(loop), False, False) == loop.body
 
 
-def _overwritten(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts) -> bool:
+def overwritten(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts) -> bool:
     """Whether the statements before the first read are certain to write the whole slice."""
     end = next((n for n, stmt in enumerate(body) if buffer in reads((stmt,)) or breaks((stmt,))), len(body))
     if not 0 < len(stores := accesses_to(buffer, body[:end])) <= MOST_STORES:

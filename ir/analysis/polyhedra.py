@@ -31,6 +31,8 @@ class System:
     parameters: dict[Expr, str] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
+    unknowns: dict[object, str] = field(default_factory=dict)  # by the atom and the variables that it is made of
+    flips: list[tuple[str, str, str]] = field(default_factory=list)  # `a ^ mask`, `a` and `mask`
     exact: bool = True
 
     def fresh(self) -> str:
@@ -94,7 +96,18 @@ class System:
                 sign = "<=" if op == "min" else ">="
                 self.constraints.append(f"(({name} = {x} and {x} {sign} {y}) or ({name} = {y} and {y} {sign} {x}))")
                 return name
+            case Op("bitxor", args) if atom.dtype == I64:
+                return self._flipped(self._unknown(atom, names), *(self.term(arg, names) for arg in args))
         return self._unknown(atom, names)
+
+    def _flipped(self, name: str, x: str, y: str) -> str:
+        """A mask pairs numbers off: `a ^ m` is `b ^ m` only if `a` is `b`, and is `b` just if `b ^ m` is `a`."""
+        for a, mask in () if (name, x, y) in self.flips else ((x, y), (y, x)):
+            for other, b, _ in (flip for flip in self.flips if flip[2] == mask):
+                self.constraints.append(f"({name} != {other} or {a} = {b})")
+                self.constraints.append(f"(({name} = {b} and {other} = {a}) or ({name} != {b} and {other} != {a}))")
+            self.flips.append((name, a, mask))
+        return name
 
     def _unknown(self, atom: Expr, names: Mapping[Expr, str]) -> str:
         loaded = [symbol for symbol in atom.free if isinstance(symbol, Buffer)]
@@ -104,8 +117,16 @@ class System:
                 return self.parameters[atom]
             name = self.parameters[atom] = f"p{len(self.parameters)}"
             self.exact &= not loaded
+        elif (
+            steady
+            and (key := (atom, frozenset((v, names[v]) for v in atom.free if isinstance(v, Var) and v in names)))
+            in self.unknowns
+        ):
+            return self.unknowns[key]
         else:
             name, self.exact = self.fresh(), False
+            if steady:
+                self.unknowns[key] = name
         low, high = self.facts.interval(atom)
         self.constraints += [f"{name} >= {int(low)}"] if low > -(2**31) else []
         self.constraints += [f"{name} <= {int(high)}"] if high < 2**31 - 1 else []

@@ -1,11 +1,13 @@
-"""Giving a loop whose range is cut off at a border a constant extent and a guard, which tiles can work with."""
+"""Giving loops ranges that tiles can work with: they neither slide along nor shrink at a border."""
 
 from dataclasses import replace
+from math import inf
 
 from ..build import guarded
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import ZERO, Body, Const, Expr, For, Op
+from ..nodes import ZERO, Body, Const, Expr, For, Op, Var
+from ..simplify import from_zero
 from ..walk import is_static, substitute, substitute_in
 from .accesses import map_loops
 
@@ -13,9 +15,15 @@ LONGEST = 256  # iterations
 
 
 def steady_ranges(body: Body, facts: Facts) -> Body:
-    """`range(max(y - 1, 0), min(y + 2, H))` becomes three iterations, some of which may do nothing."""
+    """`range(max(y - 1, 0), min(y + 2, H))` becomes three iterations, some of which may do nothing.
+
+    `range(8 * g, 8 * g + 8)` becomes `range(8)`.
+    """
 
     def change(loop: For, here: Facts) -> Body:
+        if _slides(loop, here):
+            authors = substitute(loop.shown or loop.var, {loop.var: loop.var + loop.start})
+            return (replace(from_zero(loop, here), shown=authors),)
         starts, stops = _operands(loop.start, "max"), _operands(loop.stop, "min")
         gaps = {(start, stop): linear(stop) - linear(start) for start in starts for stop in stops}
         fixed = {pair: gap.const for pair, gap in gaps.items() if not gap.terms and 0 < gap.const <= LONGEST}
@@ -30,6 +38,15 @@ def steady_ranges(body: Body, facts: Facts) -> Body:
         return (replace(loop, start=ZERO, stop=Const(extent), body=inner, shown=shown),)
 
     return map_loops(body, facts, lambda loop: isinstance(loop.stop, Op) or isinstance(loop.start, Op), change)
+
+
+def _slides(loop: For, facts: Facts) -> bool:
+    extent, used = (linear(loop.stop) - linear(loop.start)).expr, loop.start.free | loop.stop.free
+    moving = (loop.start.free - extent.free) & {outer.var for outer in facts.loops}
+    ends = [abs(end) for symbol in used if isinstance(symbol, Var) for end in facts.interval(symbol)]
+    return (
+        bool(moving) and is_static(loop.start) and is_static(loop.stop) and not any(2**32 < end < inf for end in ends)
+    )
 
 
 def _operands(expr: Expr, op: str) -> list[Expr]:

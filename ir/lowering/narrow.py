@@ -27,6 +27,7 @@ from .widths import LIMIT, Polynomial, Widths, combine
 
 WRAPPING = ("add", "sub", "mul", "neg")
 BOUNDED = ("floordiv", "mod", "min", "max", "abs", "select", "broadcast", "pack", "bitand", "bitor", "bitxor")
+SHIFTS = ("shl", "shr")
 COMPARISONS = ("lt", "le", "eq", "ne")
 
 
@@ -128,7 +129,7 @@ def narrow(body: Body, facts: Facts, widths: Widths) -> tuple[Body, dict[Var, Va
             case _:
                 return expr
         integers = [n for n, arg in enumerate(args) if arg.dtype.scalar == I64]
-        fitting = wide and op in WRAPPING + BOUNDED and widths.fits(expr, here)
+        fitting = wide and op in WRAPPING + BOUNDED + SHIFTS and widths.fits(expr, here)
         wrapping = low_bits and wide and (op in WRAPPING or op == "select") and not fitting
         new = [value(operand, here.along(path), wrapping) for operand, path in operand_paths(expr)]
         narrow = wrapping or ((fitting or op in COMPARISONS) and all(new[n].dtype.bits == 32 for n in integers))

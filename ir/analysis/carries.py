@@ -1,0 +1,74 @@
+"""Keeping in a variable the element that a loop carries along, which shows the loop to be a reduction or a scan."""
+
+from dataclasses import replace
+
+from ..build import guarded, variable, within
+from ..facts import Facts
+from ..linear import linear
+from ..nodes import Body, For, Load, Store
+from ..simplify import holds
+from ..walk import breaks, is_static, redirect, replace_loads, replace_statement, substitute, writes
+from .accesses import Access, accesses_to, map_loops
+from .polyhedra import System, too_hard
+from .reductions import reduction_in
+
+
+def carry_in_variables(body: Body, facts: Facts) -> Body:
+    def change(loop: For, here: Facts) -> Body:
+        for store in (
+            s for s in loop.body if isinstance(s, Store) and s.target.indices and s.target.buffer in s.value.free
+        ):
+            found = accesses_to(store.target.buffer, loop.body)
+            plain = (
+                not store.target.checked and all(map(is_static, store.target.indices)) and store.target.dtype.bits >= 32
+            )
+            if plain and sum(access.write for access in found) == 1:
+                carry = _running if loop.var in store.target.free else _summing
+                if carried := carry(loop, here, store, found):
+                    return carried
+        return (loop,)
+
+    return map_loops(body, facts, lambda loop: loop.kind == "serial" and not breaks(loop.body), change)
+
+
+def _summing(loop: For, facts: Facts, store: Store, found: list[Access]) -> Body | None:
+    """`x[i] -= L[i, j] * x[j]` over `j`, where no `x[j]` is `x[i]`."""
+    cell = store.target
+    others = [access for access in found if access.load != cell]
+    total, setup = variable(f"{cell.buffer.name}_total", cell)
+    body = redirect(loop.body, {cell.buffer}, lambda load: total[()] if load == cell else load)
+    if not others or not reduction_in(body[loop.body.index(store)]):
+        return None
+    if any(_may_be(cell, access, loop, facts) for access in others):
+        return None
+    return _if_it_runs(loop, cell, facts, (*setup, replace(loop, body=body), Store(cell, total[()])))
+
+
+def _running(loop: For, facts: Facts, store: Store, found: list[Access]) -> Body | None:
+    """`y[i] = y[i - 1] + x[i]`."""
+    cell, (read, *others) = store.target, [access for access in found if not access.write]
+    before = [linear(substitute(index, {loop.var: loop.var - 1})) for index in cell.indices]
+    if others or read.load.checked or len(read.path) or before != list(map(linear, read.load.indices)):
+        return None
+    first = cell.buffer[tuple(linear(substitute(index, {loop.var: loop.start})).expr for index in read.load.indices)]
+    total, setup = variable(f"{cell.buffer.name}_total", first)
+    update = Store(total[()], replace_loads(store.value, {cell.buffer}, lambda _: total[()]))
+    if not reduction_in(update):
+        return None
+    body = replace_statement(loop.body, store, (update, Store(cell, total[()])))
+    return _if_it_runs(loop, first, facts, (*setup, replace(loop, body=body)))
+
+
+def _if_it_runs(loop: For, cell: Load, facts: Facts, body: Body) -> Body:
+    """The element need not exist when the loop is empty."""
+    return guarded([loop.start < loop.stop] * (not holds(within(cell.indices, cell.buffer.shape), facts)), body)
+
+
+def _may_be(cell: Load, other: Access, loop: For, facts: Facts) -> bool:
+    system = System(facts, writes(loop.body))
+    names = system.enter((*facts.path, loop, *other.path))
+    pairs = zip(cell.indices, other.load.indices, strict=True)
+    try:
+        return not system.points(*[f"{system.term(x, names)} = {system.term(y, names)}" for x, y in pairs]).is_empty()
+    except too_hard():
+        return True
