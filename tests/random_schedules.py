@@ -86,6 +86,8 @@ class Author:
                 self.add("stage", tensor, loop, scope, *along, results=1)
                 if self.chance(0.2):
                     self.add("pipeline", loop, self.pick([2, 3]))
+            case "rare" if names[at + 1 :] and self.chance(0.3):
+                self.add("skew", names[at], self.pick(names[at + 1 :]), self.pick([1, 2]))
             case "rare" if self.chance(0.5):
                 work = [stmt for stmt in chain[at].body if not isinstance(stmt, Alloc)]
                 self.add("pipeline", names[at], tuple(sorted(self.pick([0, 1, 2]) for _ in work)))

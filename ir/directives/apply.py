@@ -20,13 +20,16 @@ from ..walk import declared, loops, reads, rebuffer, transform, uses, writes
 from .ahead import run_ahead
 from .alternate import alternate
 from .bind import AXES, check_axes, mark
+from .claim import claim
 from .distribute import separate
 from .fuse import fuse
 from .pipeline import pipeline
 from .producers import Producer, inline, producer_of
 from .refusal import Dependence, Refusal
 from .reorder import reorder
-from .settle import check_unrolled_size, confirm, fit_extents, interleave, spread
+from .segments import segments
+from .settle import check_unrolled_size, confirm, fit_extents, interleave, spread, write_out
+from .skew import skew
 from .split import pad, split
 from .stage import Staging, stage
 from .tensorize import Tensorizing
@@ -41,6 +44,9 @@ USAGE = {
     "fuse": "f = fuse(i, j)",
     "reorder": "reorder(a, b, c)",
     "distribute": "distribute(i)",
+    "skew": "skew(i, j, 1)",
+    "segments": "segments(s)",
+    "claim": "claim(i)",
     "alternate": "alternate(t)",
     "bind": "bind(i, block.x)",
     "parallel": "parallel(i)",
@@ -110,6 +116,7 @@ class Scheduling:
             self.body = remove_dead(confirm(spread(self.body, self.facts, self.target, ()), self.facts))
             check_axes(self.body)
         check_unrolled_size(self.body)
+        self.body = write_out(self.body, self.facts)
 
     @contextmanager
     def blaming(self, span: Span | None = None) -> Iterator[None]:
@@ -144,6 +151,12 @@ class Scheduling:
                 self._reorder([self.loops(name) for name in names])
             case "distribute", [Name() as loop], 0:
                 self._change(self.loops(loop), self._distribute)
+                self.body = mark_independent(self.body, self.facts)
+            case "skew", [Name() as loop, Name() as inner, int(factor)], 0 if 1 <= factor <= LARGEST_FACTOR:
+                self._change(self.loops(loop), partial(skew, inner=self.loops(inner), factor=factor))
+                self.body = confirm(mark_independent(self.body, self.facts), self.facts)
+            case "segments" | "claim", [Name() as loop], 0:
+                self._change(self.loops(loop), segments if directive.name == "segments" else claim)
                 self.body = mark_independent(self.body, self.facts)
             case "alternate", [Name() as loop], 0:
                 self._alternate(self.loops(loop))

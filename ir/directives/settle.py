@@ -7,9 +7,10 @@ from math import prod
 from ..analysis.accesses import accesses, map_inside, map_loops, of_kind, placed
 from ..facts import Facts, extent_of
 from ..limits import MOST_COPIES, check
-from ..nodes import ZERO, Body, For, Stmt, Var
+from ..nodes import ZERO, Body, Buffer, For, Op, Stmt, Var
+from ..simplify import renew, simplify_body
 from ..target import Target
-from ..walk import breaks, is_static, loops
+from ..walk import breaks, is_static, loops, reads, subexpressions, substitute_in, transform, writes
 from .bind import TILES, is_block, is_concurrent, is_thread, mark, thread_axes
 from .copies import lanes_for
 from .fuse import fuse
@@ -19,6 +20,7 @@ from .split import strip
 
 THREADS = {"thread.x": 32, "thread.y": 4, "thread.z": 2, "thread": 128}  # where a loop's extent does not say
 MOST_UNROLLED = 256  # iterations of one loop; a longer one is unrolled in parts
+MOST_WRITTEN_OUT = 16
 
 
 def spread(body: Body, facts: Facts, target: Target, pinned: Collection[Var]) -> Body:
@@ -29,6 +31,8 @@ def spread(body: Body, facts: Facts, target: Target, pinned: Collection[Var]) ->
     around = facts.loops
     result: list[Stmt] = []
     for stmt in body:
+        if isinstance(stmt, For) and _clears_for_threads(stmt, around):
+            (stmt,) = transform((stmt,), lambda s: (replace(s, kind="parallel") if isinstance(s, For) else s,))
         if isinstance(stmt, For) and stmt.kind == "parallel":
             stmt = _joined(stmt, facts, pinned)
             threaded = any(map(is_thread, loops(stmt.body)))
@@ -48,6 +52,17 @@ def spread(body: Body, facts: Facts, target: Target, pinned: Collection[Var]) ->
                 )
         result.append(map_inside(stmt, facts, lambda inner, here: spread(inner, here, target, pinned)))
     return tuple(result)
+
+
+def _clears_for_threads(loop: For, around: list[For]) -> bool:
+    """Whether a loop only puts the first zeros in an array that the threads of its block then write."""
+    if loop.span or loop.kind != "serial" or not any(map(is_block, around)) or any(map(is_thread, around)):
+        return False
+    if any(x.span or not x.independent or x.kind != "serial" for x in loops([loop])) or any(
+        isinstance(s, Buffer) for s in reads([loop])
+    ):
+        return False
+    return writes([loop]) <= writes(x for x in loops(next(filter(is_block, around)).body) if is_thread(x))
 
 
 def _joined(loop: For, facts: Facts, pinned: Collection[Var]) -> For:
@@ -93,6 +108,33 @@ def interleave(body: Body, facts: Facts) -> Body:
     for kind in ("vectorize", "vthread"):
         body = map_loops(body, facts, of_kind(kind), jam)
     return body
+
+
+def is_exponent(loop: For) -> bool:
+    """Whether a loop's variable is the count of a shift, or a power, in an index."""
+    indices = (index for access in accesses(loop.body) for index in access.load.indices if loop.var in index.free)
+    parts = (part for index in indices for part in subexpressions(index) if isinstance(part, Op))
+    return any(part.op in ("shl", "shr", "pow") and loop.var in part.args[1].free for part in parts)
+
+
+def write_out(body: Body, facts: Facts) -> Body:
+    """Copies the body of an unrolled loop over exponents, so that its strides are constants to the later passes."""
+
+    def copies(loop: For, here: Facts) -> Body:
+        values = (loop.start + n for n in range(extent_of(loop) or 0))
+        made = (renew(substitute_in(loop.body, {loop.var: value})) for value in values)
+        return tuple(stmt for copy in made for stmt in simplify_body(copy, here, unwrap=False))
+
+    def chosen(loop: For) -> bool:
+        return (
+            loop.kind == "unroll"
+            and 0 < (extent_of(loop) or 0) <= MOST_WRITTEN_OUT
+            and any(x.independent for x in loops(loop.body))
+            and not breaks(loop.body)
+            and is_exponent(loop)
+        )
+
+    return map_loops(body, facts, chosen, copies)
 
 
 def confirm(body: Body, facts: Facts) -> Body:

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 
 from ..analysis.accesses import Access, accesses_to, map_loops
 from ..analysis.classes import reductions_of
+from ..analysis.fills import overwritten
 from ..analysis.reductions import Update
 from ..build import all_of, cast, constant, guarded, select, within, zero
-from ..facts import Facts, extent_of
+from ..facts import Facts, extent_of, size_of
 from ..linear import linear
 from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Scope, Store, Var
 from ..simplify import holds, simplify, simplify_body
 from ..target import Target
-from ..walk import breaks, declared, is_static, loops, redirect, replace_expressions, substitute, uses
+from ..walk import breaks, declared, is_static, loops, redirect, replace_expressions, substitute, uses, writes
 from .bind import is_block, is_concurrent, is_thread, recheck, thread_axes
 from .copies import Copier
 from .refusal import Refusal
@@ -22,6 +23,7 @@ from .tensorize import is_matrix, lanes_in
 from .window import Coordinate, Window, window
 
 Recipe = Callable[[Load, tuple[Expr, ...]], Body]  # computes the tensor's element at the indices into a cell
+LARGE = 256  # elements of a copy that is worth a proof that it need not be read in
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
         before = copy(lambda cell, *_: (Store(cell, update.identity[0]),), inside)
         after = copy(lambda cell, element, valid: guarded([valid], update.merge([element], [cell])), changed)
     else:
-        if covered is None:
+        if covered is None and not _starts_afresh(region, buffer, moved, layout, facts):
             before = copy(
                 lambda cell, element, valid: (Store(cell, select(valid, cast(element, cell.dtype), zero(cell.dtype))),),
                 inside,
@@ -152,6 +154,17 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
         undone = {cast(cast(new, buffer.dtype), new.dtype): new for new in moved.values()}
         region = replace_expressions(region, undone)
     return (Alloc(staged), *before, *region, *after), covered is not None or how.recipe is not None
+
+
+def _starts_afresh(
+    region: Body, buffer: Buffer, moved: dict[Load, Load], layout: list[Coordinate], facts: Facts
+) -> bool:
+    """Whether every cell of a large copy is written before any is read."""
+    shape = tuple(c.extent for c in layout)
+    if (size_of(shape) or 0) < LARGE or buffer not in writes(region):
+        return False
+    dense = replace(buffer, shape=shape)
+    return overwritten(redirect(region, {buffer}, lambda x: replace(moved[x], buffer=dense)), dense, {}, facts)
 
 
 def _layout(cells: Window, found: list[Access], how: Staging, scope: Scope) -> list[Coordinate]:
@@ -182,6 +195,12 @@ def _padded(layout: list[Coordinate], cells: Window, found: list[Access], scope:
     if row * size % 32 or not (down or layout[-1] is not cells.coordinates[-1]):
         return shape
     runs = any(abs(c) == 1 and atom not in threads for p in layout[-1].positions for atom, c in linear(p).terms.items())
+    runs &= all(
+        extent_of(x)
+        for access in found
+        for x in access.loops
+        if x.var in access.load.indices[-1].free and not is_thread(x)
+    ) or not any(a.write for a in found)
     return (*shape[:-1], Const(row + max(1, (16 if runs else 4) // size)))
 
 

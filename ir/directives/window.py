@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from math import gcd
 
 from ..analysis.accesses import Access
-from ..build import constant
+from ..build import constant, within
 from ..facts import Facts, extent_of, extreme
 from ..linear import Linear, linear
 from ..nodes import ZERO, Body, Buffer, Const, Expr, For, Var
-from ..simplify import simplify
+from ..simplify import holds, simplify
 from ..walk import declared, is_static, substitute, writes
 
 
@@ -43,7 +43,10 @@ def window(found: list[Access], body: Body, facts: Facts, merged: bool) -> Windo
         name = f"{buffer.name}{axis}"
         varying = [linear(index).depending_on(changing) for index in indices]
         bases = [Linear(linear(index).terms) - part for index, part in zip(indices, varying, strict=True)]
-        plain = not checked and all(map(is_static, indices)) and all(base == bases[0] for base in bases)
+        safe = not checked or all(
+            holds(within([x], [extent]), facts.along(a.path)) for x, a in zip(indices, found, strict=True)
+        )
+        plain = safe and all(map(is_static, indices)) and all(base == bases[0] for base in bases)
         if plain and (strided := _strided(found, indices, bases[0], facts, name, merged)):
             result.coordinates += strided[0]
             result.source.append(strided[1])

@@ -5,13 +5,13 @@ from functools import partial
 from itertools import takewhile
 
 from ..analysis.accesses import map_loops
-from ..build import guarded
+from ..build import guarded, negate
 from ..directives.bind import is_block, is_thread
 from ..directives.distribute import Piece, distribute
 from ..directives.reorder import lift, sink, sink_all
 from ..facts import Facts
-from ..nodes import Body, For, Stmt
-from ..walk import loops
+from ..nodes import Alloc, Body, Expr, For, If, Stmt
+from ..walk import breaks, expressions, is_static, loops, statements, transform, writes
 
 
 def has_blocks(*body: Stmt) -> bool:
@@ -20,6 +20,34 @@ def has_blocks(*body: Stmt) -> bool:
 
 def threads_inside_blocks(body: Body, facts: Facts) -> Body:
     return sink_all(body, facts, is_thread, is_block)
+
+
+def conditions_inside_blocks(body: Body) -> Body:
+    """A condition on data that only chooses launches is tested by their blocks, so the host need not wait."""
+
+    def inside(stmt: Stmt, condition: Expr) -> Body:
+        if isinstance(stmt, For) and is_block(stmt):
+            return (
+                replace(
+                    stmt, body=under(stmt.body, condition) if has_blocks(*stmt.body) else (If(condition, stmt.body),)
+                ),
+            )
+        return (stmt,) if isinstance(stmt, Alloc) else (If(condition, (stmt,)),)
+
+    def under(stmts: Body, condition: Expr) -> Body:
+        return tuple(new for stmt in stmts for new in inside(stmt, condition))
+
+    def change(stmt: Stmt) -> Body:
+        if not isinstance(stmt, If) or is_static(stmt.condition) or not has_blocks(stmt) or breaks((stmt,)):
+            return (stmt,)
+        around = (s for s in statements(stmt.body + stmt.orelse) if has_blocks(s))
+        if not all(isinstance(s, For) and is_block(s) and all(map(is_static, expressions(s))) for s in around):
+            return (stmt,)
+        if not stmt.condition.free.isdisjoint(writes([stmt])):
+            return (stmt,)
+        return under(stmt.body, stmt.condition) + under(stmt.orelse, negate(stmt.condition))
+
+    return transform(body, change)
 
 
 def gather_blocks(body: Body, facts: Facts) -> Body:

@@ -9,7 +9,7 @@ from ..simplify import remove_dead, renew_buffers, simplify_body
 from ..target import Target
 from ..walk import declared, writes
 from .background import bracket_copies
-from .blocks import gather_blocks, threads_inside_blocks
+from .blocks import conditions_inside_blocks, gather_blocks, threads_inside_blocks
 from .collectives import across_lanes
 from .host import Host
 from .matrices import use_matrix_units
@@ -41,6 +41,7 @@ def lower(kernel: Kernel, target: Target) -> Plan:
             lambda loop, _: across_lanes(loop),
         )
     body = gather_blocks(remove_dead(renew_buffers(_without_tail(body))), facts)
+    body = conditions_inside_blocks(body)
     host = Host(kernel, target, widths)
     steps = host.steps(body, facts)
     return Plan(
