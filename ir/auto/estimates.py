@@ -57,6 +57,10 @@ class Estimates:
     def count(self, buffer: Buffer) -> int:
         return prod(max(self.value(extent) or 1, 1) for extent in buffer.shape)
 
+    def is_fixed(self, loop: For) -> bool:
+        """Whether a loop's range depends on sizes alone."""
+        return loop.start.free | loop.stop.free <= self.multiples.keys()
+
     def runs(self, around: Iterable[For]) -> int:
         """How often the body of some nested loops runs."""
         return prod(self.trips[loop.var] for loop in around)

@@ -71,7 +71,13 @@ class Nest:
         long = [loop for loop in wide.inner.values() if self.trips(loop) >= 16]
         seldom = long and shared.isdisjoint(writes(long)) and self.points < target.units * 256
         by_rows = self.band and any(self.loop_class(x).scatters for x in added) and wide.axes[0].independent
-        return wide if seldom or by_rows else self
+        held = wide.points * sum(
+            self.sizes.count(b) for b in shared if not any(b in self.loop_class(x).scatters for x in added)
+        )
+        starved = (
+            long and self.points * max(map(self.trips, long)) < target.units * 256 and wide.points >= 64 * self.points
+        )
+        return wide if seldom or by_rows or (starved and target.kind == "gpu" and held <= 1 << 24) else self
 
     def trips(self, loop: For | Var) -> int:
         return self.sizes.trips[loop if isinstance(loop, Var) else loop.var]
@@ -199,15 +205,16 @@ class Nest:
             if (stride := ref.strides.get(var, 0))
         )
 
+    def spread(self, var: Var) -> float:
+        """How far a step of one of the band's loops moves the accesses."""
+        return sum(abs(ref.strides[var]) * self.traffic(ref) * (2 if ref.written else 1) for ref in self.references)
+
     @cached_property
     def axes(self) -> list[For]:
         """The band, from the loop that suits the lanes best to the one that suits them least."""
 
         def rank(loop: For) -> tuple[float, float]:
-            spread = sum(
-                abs(ref.strides[loop.var]) * self.traffic(ref) * (2 if ref.written else 1) for ref in self.references
-            )
-            return self.lane_cost(loop.var) if self.trips(loop) > 1 else float("inf"), spread
+            return self.lane_cost(loop.var) if self.trips(loop) > 1 else float("inf"), self.spread(loop.var)
 
         return sorted(self.band, key=rank, reverse=True)[::-1]  # a tie goes to the inner loop
 

@@ -13,28 +13,30 @@ from ..specialise import Sizes
 from ..target import Target
 from ..walk import loops, writes
 from .arrange import Arrangement, bound_by_hand
+from .bands import Bands
 from .cpu_rows import CpuRows
+from .cpu_steps import CpuSteps
 from .cpu_tiles import CpuTiles
 from .estimates import Estimates
 from .fusion import Fusion
 from .gpu_rows import GpuRows
+from .gpu_steps import GpuSteps
 from .gpu_tiles import GpuTiles
 from .matrix_rows import MatrixRows
 from .matrix_tiles import MatrixTiles
 from .nest import Nest
+from .ordered import WORTH_A_LAUNCH, Ordered
 from .rows import Rows
 from .script import Option, Script
 from .tiles import partial_sums
 
 SMALL = 1 << 22  # statements that take a GPU less time than a launch
-WORTH_A_LAUNCH = {"gpu": 20_000, "cpu": 150_000}  # statements
 MOST_PROPOSALS = 400
 
 
 def proposals(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[tuple[Directive, ...]]:
     """The first takes the best guess for every nest, the second the next best, and so on."""
-    arranged = Arrangement(Scheduling(kernel, target), Estimates(kernel, sizes))
-    arranged.arrange()
+    arranged = _arranged(kernel, target, sizes)
     fusion = Fusion(arranged)
     fusion.choose()
     body = arranged.state.body
@@ -57,6 +59,20 @@ def proposals(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[tuple[Di
         if (directives := (*arranged.directives, *script.directives)) not in seen:
             seen.add(directives)
             yield directives
+
+
+def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
+    arranged = Arrangement(Scheduling(kernel, target), Estimates(kernel, sizes))
+    bands, ordered = Bands(arranged), Ordered(arranged)
+    arranged.arrange(
+        ordered.inspections, bands.gatherings, bands.moves, bands.divisions, ordered.wavefronts, ordered.steps_outside
+    )
+    if arranged.outside:
+        arranged.arrange(bands.moves)
+    arranged.arrange(ordered.seesaws)
+    arranged.state.make_zeros_explicit()
+    arranged.sizes.note(arranged.state.body)
+    return arranged
 
 
 def plain(kernel: Kernel, sizes: Sizes, target: Target) -> tuple[Directive, ...]:
@@ -97,6 +113,22 @@ def _with_matrix_units(nest: Nest, target: Target, finite: bool) -> Iterator[Opt
 
 
 def _options(nest: Nest, target: Target) -> Iterator[Option]:
+    others = _rows_and_tiles(nest, target)
+    steps = (CpuSteps if target.kind == "cpu" else GpuSteps)(nest, target)
+    if not steps.suits:
+        return others
+    return _mixed(steps.options(), others) if steps.wins else _mixed(others, steps.options())
+
+
+def _mixed(first: Iterator[Option], second: Iterator[Option]) -> Iterator[Option]:
+    """A short search sees a few of the second kind too."""
+    for turn, option in enumerate(first):
+        yield option
+        yield from islice(second, turn % 6 == 2)
+    yield from second
+
+
+def _rows_and_tiles(nest: Nest, target: Target) -> Iterator[Option]:
     rows = (CpuRows if target.kind == "cpu" else GpuRows)(nest, target)
     if not nest.band:
         yield from rows.options()
@@ -105,12 +137,7 @@ def _options(nest: Nest, target: Target) -> Iterator[Option]:
     if not rows.sweeps or nest.fused or rows.longest < 4:
         yield from tiles
         return
-    first, second = (rows.options(), tiles) if _sweeps_win(nest, rows, target) else (tiles, rows.options())
-    for turn, option in enumerate(first):
-        yield option
-        if turn % 6 == 2 and (other := next(second, None)):
-            yield other
-    yield from second
+    yield from _mixed(rows.options(), tiles) if _sweeps_win(nest, rows, target) else _mixed(tiles, rows.options())
 
 
 def _sweeps_win(nest: Nest, rows: Rows, target: Target) -> bool:

@@ -1,0 +1,147 @@
+"""Bringing the independent loops of each nest outermost, whatever order they were written in."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import permutations, takewhile
+
+from ..analysis.accesses import accesses
+from ..analysis.reductions import reduction_in
+from ..linear import linear
+from ..nodes import Alloc, Const, For, Op, Stmt, Store, Var
+from ..walk import declared, expressions, is_static, loops, writes
+from .arrange import Arrangement, Move
+from .nest import Nest, chain
+from .script import Script
+
+
+class Bands:
+    def __init__(self, arranged: Arrangement) -> None:
+        self.arranged, self.sizes = arranged, arranged.sizes
+        self.target, self.facts = arranged.state.target, arranged.state.facts
+
+    def moves(self) -> Iterator[Move]:
+        for loop, around in self.arranged.free_loops():
+            nested = chain(loop)
+            inner = [stmt for stmt in loop.body if any(loops([stmt]))]
+            if not loop.independent and loop.var not in self.arranged.outside:
+                yield from (
+                    Move("reorder", (other.var, *(x.var for x in nested[:n])), frees=1)
+                    for n, other in enumerate(nested)
+                    if other.independent and other.kind == "serial"
+                )
+                if len(inner) > 1 and not any(step.independent for step in around):
+                    yield Move("alternate", (loop.var,))
+            elif (
+                loop.independent
+                and nested[1:]
+                and nested[1].independent
+                and any(is_static(e) and loop.var in e.free for e in expressions(nested[1]))
+            ):
+                yield Move("reorder", (nested[1].var, loop.var), frees=1)  # makes a triangle a guarded rectangle
+            yield from self._sorting(nested, around)
+            if len(loop.body) < 2 or self._is_a_batch(loop, around):
+                continue
+            if not inner and self._sums_both_ways(loop, around):
+                yield Move("distribute", (loop.var,), frees=1)
+            elif any(map(self._is_band, inner)) or self._is_narrow(loop, around):
+                yield Move("distribute", (loop.var,), grows=loop.independent)
+            elif self._computes_then_scatters(loop) or self._has_a_chain(loop, around):
+                yield Move("distribute", (loop.var,), frees=1, grows=True)
+            elif not loop.independent and self._is_long(loop) and any(map(self._is_long, loops(loop.body))):
+                alone = self.sizes.runs(around) < self.target.units and self.target.kind == "gpu"
+                yield Move("distribute", (loop.var,), frees=2, grows=alone and self.arranged.kind(loop) != "ordered")
+
+    def gatherings(self) -> Iterator[Move]:
+        """Loops that add to element `2 * i + k` become an independent loop over the elements, and a sum over `k`."""
+        for loop, around in self.arranged.free_loops():
+            for store in (stmt for stmt in loop.body if isinstance(stmt, Store) and reduction_in(stmt)):
+                for steps in (linear(index).terms for index in store.target.indices):
+                    pair = [x for x in (*around, loop) if x.var in steps]
+                    if len(pair) == 2 and not pair[0].independent and all(map(self.sizes.is_fixed, pair)):
+                        long, short = sorted((x.var for x in pair), key=lambda v: (-steps[v], -self.sizes.trips[v]))
+                        if steps[short] == 1:
+                            yield Move("skew", (long, short), write=partial(_gather, long, short, steps[long]))
+
+    def _sorting(self, nested: list[For], around: list[For]) -> Iterator[Move]:
+        """Loops of one class go from the longest stride to the shortest, where their order has any effect."""
+        first = nested[0]
+        run = list(takewhile(lambda x: x.independent == first.independent and x.kind == "serial" and x.span, nested))
+        if len(run) < 2 or not all(map(self.sizes.is_fixed, run)):
+            return
+        if first.independent and not (any(loops(run[-1].body)) and any(isinstance(s, Alloc) for s in run[-1].body)):
+            return  # a band is sorted later, but variables that become arrays would keep this order
+        nest = Nest([*around, *run], run[-1].body, self.facts, self.sizes)
+        order = sorted((x.var for x in run), key=nest.spread, reverse=True)
+        if order != [x.var for x in run] and all(self.arranged.kind(x) not in ("ordered", "scan") for x in run):
+            yield Move("reorder", tuple(order))
+
+    def divisions(self) -> Iterator[Move]:
+        """A loop that updates element `i // 8` is independent in steps of 8."""
+        for loop, _ in self.arranged.free_loops():
+            for access in () if loop.independent else accesses(loop.body):
+                for index in access.load.indices if access.write else ():
+                    match index:
+                        case Op("floordiv", (whole, Const(int(by)))) if whole is loop.var and by > 1:
+                            yield Move("split", (loop.var, by), frees=1, write=partial(_divide, loop.var, by))
+
+    def _is_long(self, loop: For) -> bool:
+        return self.sizes.trips[loop.var] >= 16
+
+    def _is_band(self, stmt: Stmt) -> bool:
+        """Whether an inner nest has independent work that is worth a launch of its own."""
+        return any(loop.independent for loop in chain(stmt)) and sum(map(self._is_long, loops([stmt]))) > 1
+
+    def _is_a_batch(self, loop: For, around: list[For]) -> bool:
+        """Whether many problems each spend their time in one ordered loop, and so are best kept whole."""
+        band, work = [*around, loop], self.sizes.work
+        if not all(x.independent for x in band) or self.sizes.runs(band) < self.target.units:
+            return False
+        steps = (x for x in loop.body if isinstance(x, For) and 2 * work((x,)) > work(loop.body))
+        return any(
+            any(inner.independent for inner in loops(x.body)) and self.arranged.kind(x) == "ordered" for x in steps
+        )
+
+    def _computes_then_scatters(self, loop: For) -> bool:
+        """Whether most of a loop's work only sets its own variables, and the rest keeps it from being independent."""
+        own, work = declared(loop.body), self.sizes.work
+        free = work(tuple(stmt for stmt in loop.body if isinstance(stmt, For) and writes([stmt]) <= own))
+        heavy = not loop.independent and self._is_long(loop) and free >= max(64, work(loop.body) * 0.75)
+        return heavy and self.arranged.kind(loop) != "reduction"
+
+    def _has_a_chain(self, loop: For, around: list[For]) -> bool:
+        """Whether each point has a long loop that one lane must run, and then another that many could share."""
+        long = [stmt for stmt in loop.body if isinstance(stmt, For) and self.sizes.trips[stmt.var] >= 256]
+        if not all(x.independent for x in (*around, loop)) or any(any(loops(x.body)) for x in long):
+            return False
+        own = declared(loop.body)
+        shared = any(x.independent and own.isdisjoint(writes([x]) - declared([x])) for x in long)
+        return (
+            shared and not any(buffer.shape for buffer in own) and any(self.arranged.kind(x) == "ordered" for x in long)
+        )
+
+    def _sums_both_ways(self, loop: For, around: list[For]) -> bool:
+        """Whether one statement sums along a loop and another along the loop around it, so that neither is free."""
+        if not around or loop.independent or around[-1].independent:
+            return False
+        cells = [stmt.target.free for stmt in loop.body if isinstance(stmt, Store)]
+        return all(any(a.var in c and b.var not in c for c in cells) for a, b in permutations((loop, around[-1])))
+
+    def _is_narrow(self, loop: For, around: list[For]) -> bool:
+        """Whether a few columns are each summed several times over, so that the sums must be shared out."""
+        target, inner = self.target, [stmt for stmt in loop.body if isinstance(stmt, For)]
+        long = [x for x in inner if self.sizes.trips[x.var] >= 256]
+        if target.kind != "gpu" or len(long) < 2 or not all(x.independent for x in (*around, loop)):
+            return False
+        nest = Nest([*around, loop], loop.body, self.facts, self.sizes)
+        across = nest.lane_cost(nest.axes[0].var) < sum(nest.lane_cost(x.var) for x in long)
+        return across and nest.points < target.units * 16 and nest.bytes > 1 << 22
+
+
+def _gather(long: Var, short: Var, step: int, script: Script) -> None:
+    turns = script.split(short, "o", i=step)["o"]
+    script.reorder([turns, long])
+    script.add("skew", turns, long, 1)
+
+
+def _divide(var: Var, extent: int, script: Script) -> None:
+    script.split(var, "o", i=extent)

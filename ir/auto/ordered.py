@@ -1,0 +1,116 @@
+"""Finding parallel work in and around the loops that must run in order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+
+from ..analysis.accesses import accesses
+from ..directives.settle import is_exponent
+from ..nodes import For, Var
+from ..walk import expressions, is_static, loops
+from .arrange import Arrangement, Move
+from .nest import Nest
+from .script import Script
+
+WORTH_A_LAUNCH = {"gpu": 20_000, "cpu": 150_000}  # statements
+LONG_STEP = 1 << 24  # statements, beside which a launch is not felt
+LARGE_OPERAND = 64 << 10  # bytes
+TILE = 32  # of a wavefront that is too wide for one block
+
+
+@dataclass
+class Ordered:
+    arranged: Arrangement
+
+    def inspections(self) -> Iterator[Move]:
+        """Where data decides whether iterations meet, a pass over the indices can make the loop independent."""
+        arranged, target = self.arranged, self.arranged.state.target
+        done = {loop.span for loop in loops(arranged.state.body) if loop.promised}
+        for loop, around in arranged.free_loops():
+            if (
+                loop.independent
+                or loop.span in done
+                or arranged.sizes.runs(x for x in around if x.independent) >= target.units
+            ):
+                continue
+            if any(not is_static(end) for inner in loops(loop.body) for end in expressions(inner)):
+                yield Move("segments", (loop.var,), frees=1)
+            stores = (access for access in accesses(loop.body) if access.write and access.load.checked)
+            if (
+                target.kind == "gpu"
+                and arranged.sizes.trips[loop.var] >= 256
+                and any(stores)
+                and arranged.kind(loop) == "ordered"
+            ):
+                yield Move("claim", (loop.var,), frees=1, grows=True)
+
+    def wavefronts(self) -> Iterator[Move]:
+        """Where two nested loops are both ordered, the cells of a column or a diagonal may still be independent."""
+        arranged, trips, target = self.arranged, self.arranged.sizes.trips, self.arranged.state.target
+        work = arranged.sizes.work
+        for inner, around in arranged.free_loops() if target.kind == "gpu" else ():
+            if not around or inner.independent or (outer := around[-1]).independent:
+                continue
+            points = arranged.sizes.runs(x for x in around if x.independent)
+            shortest = min(trips[outer.var], trips[inner.var])
+            if shortest < 16 or points >= target.units * 256 or 2 * work((inner,)) < work(outer.body):
+                continue
+            if not arranged.kind(outer) == arranged.kind(inner) == "ordered":
+                continue
+            yield Move("reorder", (inner.var, outer.var), frees=2)
+            if not any(trips[x.var] >= 16 and arranged.kind(x) != "reduction" for x in loops(inner.body)):
+                if points < target.units / 4 and shortest >= 8 * TILE:
+                    yield Move("tile", (outer.var, inner.var), frees=1, write=partial(_tiled, outer.var, inner.var))
+                yield from (Move("skew", (outer.var, inner.var, factor), frees=1) for factor in (1, 2))
+
+    def steps_outside(self) -> Iterator[Move]:
+        """A band goes inside an ordered loop if it is too small for the device, or its points share a large operand."""
+        state, sizes = self.arranged.state, self.arranged.sizes
+        for loop, around in self.arranged.free_loops():
+            band = [x for x in around if x.independent]
+            if not band or not around[-1].independent or loop.independent or band != around[-len(band) :]:
+                continue
+            points, work = sizes.runs(band), sizes.work(loop.body)
+            if not any(x.independent for x in loops(loop.body)) or self.arranged.kind(loop) != "ordered":
+                continue
+            gpu = state.target.kind == "gpu"
+            few = points < state.target.units / (4 if gpu else 1) and work >= WORTH_A_LAUNCH[
+                state.target.kind
+            ] * launches(loop)
+            if few or (
+                gpu and points * work >= LONG_STEP and self._shares_an_operand(band, loop, around[: -len(band)])
+            ):
+                self.arranged.outside.add(loop.var)
+                yield Move("reorder", (loop.var, *(x.var for x in band)), grows=True)
+
+    def seesaws(self) -> Iterator[Move]:
+        """Where one loop halves from step to step as the one inside it doubles, no tile suits both: they become one."""
+        for loop, around in self.arranged.free_loops() if self.arranged.state.target.kind == "gpu" else ():
+            if len(around) > 1 and loop.independent and around[-1].independent and loop in around[-1].body:
+                steps = [x for x in takewhile(lambda x: not x.independent, around) if x.var in loop.stop.free]
+                if any(x.var in around[-1].stop.free and is_exponent(x) for x in steps):
+                    pair = [around[-1].var, loop.var]
+                    yield Move("fuse", tuple(pair), write=partial(_fused, pair))
+
+    def _shares_an_operand(self, band: list[For], loop: For, around: list[For]) -> bool:
+        nest = Nest(band, (loop,), self.arranged.state.facts.along(around), self.arranged.sizes)
+        common = (ref for ref in nest.references if not any(ref.strides[x.var] for x in (*band, loop)))
+        return any(nest.traffic(ref) >= LARGE_OPERAND for ref in common)
+
+
+def launches(loop: For) -> int:
+    """About how many a loop on the host makes in each iteration."""
+    return max(sum(any(loops([stmt])) for stmt in loop.body), 1)
+
+
+def _fused(nested: list[Var], script: Script) -> None:
+    script.fuse(nested)
+
+
+def _tiled(rows: Var, columns: Var, script: Script) -> None:
+    """The tiles of a diagonal go to blocks, and the cells of a tile's diagonal to threads."""
+    down, across = (script.split(var, "o", i=TILE) for var in (rows, columns))
+    script.reorder([down["o"], across["o"], down["i"], across["i"]])
+    for part in "io":
+        script.add("skew", down[part], across[part], 1)

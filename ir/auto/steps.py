@@ -1,0 +1,76 @@
+"""What CPUs and GPUs have in common where each point of a band is a problem that is solved step by step."""
+
+from collections.abc import Collection
+from functools import cached_property
+from math import inf, prod
+
+from ..analysis.accesses import accesses, accesses_to, placed
+from ..build import product
+from ..directives.settle import MOST_WRITTEN_OUT, is_exponent
+from ..nodes import Alloc, Buffer, Expr, For, Stmt, Var, While
+from ..target import Target
+from ..walk import bodies, declared, statements, writes
+from .estimates import TYPICAL_TRIPS
+from .nest import Nest
+from .script import Script
+
+REUSE = 3  # accesses to each element that pay for a copy
+
+
+class Steps:
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self.nest, self.target = nest, target
+        self.kinds = {var: nest.loop_class(loop).kind for var, loop in nest.inner.items()}
+        stepping = (
+            s
+            for s in statements(nest.body)
+            if isinstance(s, While) or (isinstance(s, For) and self.kinds[s.var] == "ordered")
+        )
+        self.ordered = list(stepping) if not nest.fused and all(loop.independent for loop in nest.band) else []
+
+    def trips(self, stmt: Stmt | Expr) -> int:
+        return self.nest.trips(stmt) if isinstance(stmt, For) else TYPICAL_TRIPS if isinstance(stmt, While) else 1
+
+    def share(self, chosen: Collection[Stmt]) -> float:
+        """Of the work that lies inside some loops."""
+        marked = set(map(id, chosen))
+        runs = [
+            (prod(map(self.trips, path)), not marked.isdisjoint(map(id, path)))
+            for stmt, path in placed(self.nest.body)
+            if not bodies(stmt)
+        ]
+        return sum(count for count, inside in runs if inside) / max(sum(count for count, _ in runs), 1)
+
+    def bytes(self, buffer: Buffer) -> float:
+        """Of the slice that one point touches."""
+        nest, found = self.nest, accesses_to(buffer, self.nest.body)
+        changing = {*nest.inner, *writes(nest.body)}
+        columns = ({access.load.indices[axis] for access in found} for axis in range(len(buffer.shape)))
+        kept = (
+            n
+            for n, column in zip(buffer.shape, columns, strict=True)
+            if len(column) > 1 or any(x.free & changing for x in column)
+        )
+        return (nest.sizes.exact(product(kept)) or inf) * buffer.dtype.bytes
+
+    @cached_property
+    def slices(self) -> dict[Buffer, float]:
+        """The tensors that a point comes back to, from the most to the least often, with their `bytes`."""
+        own, visits = declared(self.nest.body), dict[Buffer, int]()
+        for access in accesses(
+            self.nest.body, lambda b: bool(b.shape) and b not in own and b.scope in ("global", "auto")
+        ):
+            visits[access.buffer] = visits.get(access.buffer, 0) + prod(map(self.trips, access.path))
+        sizes = {buffer: self.bytes(buffer) for buffer in visits}
+        reuse = {buffer: visits[buffer] * buffer.dtype.bytes / size for buffer, size in sizes.items()}
+        return {buffer: sizes[buffer] for buffer in sorted(reuse, key=lambda b: -reuse[b]) if reuse[buffer] >= REUSE}
+
+    @cached_property
+    def arrays(self) -> list[float]:
+        """The bytes of each array that the body declares."""
+        return [self.bytes(s.buffer) for s in statements(self.nest.body) if isinstance(s, Alloc) and s.buffer.shape]
+
+    def unroll_exponents(self, script: Script, taken: Collection[Var] = ()) -> None:
+        for loop in (loop for loop in self.ordered if isinstance(loop, For) and loop.var not in taken):
+            if loop.kind == "serial" and 0 < (self.nest.exact(loop) or 0) <= MOST_WRITTEN_OUT and is_exponent(loop):
+                script.add("unroll", loop.var)

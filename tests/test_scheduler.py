@@ -1,0 +1,197 @@
+"""The shape of the automatic scheduler's plans for large sizes. The same plans then run at small ones."""
+
+from itertools import permutations
+
+import numpy as np
+import pytest
+from simulator import simulate
+
+import tkc
+from tkc import dsl
+from tkc.codegen.targets import target_for
+from tkc.ir import driver
+from tkc.ir.evaluate import evaluate
+from tkc.ir.nodes import For
+from tkc.ir.plan import Launch, Read
+from tkc.ir.walk import statements
+
+GPU, CPU = target_for("cuda", "sm_90"), target_for("opencl", "cpu")
+RANDOM = np.random.default_rng(0)
+
+
+def proved(text):
+    return driver.prove(dsl.parse(text).kernels["f"])
+
+
+def build(text, target=GPU, fixed=None, **typical):
+    return driver.build(proved(text), target, driver.Sizes(fixed or {}, {}, typical), None)
+
+
+def used(compiled):
+    return {directive.name for directive in compiled.directives}
+
+
+def threads(compiled, **sizes):
+    """Of each launch that is not inside a loop on the host."""
+    values = {var: sizes[var.name] for var in compiled.plan.sizes}
+    launches = (step for step in compiled.plan.steps if isinstance(step, Launch))
+    return [evaluate(launch.grid[0], values) * launch.function.threads for launch in launches]
+
+
+def numbers(*shape):
+    """Small integers make every sum exact."""
+    return RANDOM.integers(-3, 4, shape).astype(np.float32)
+
+
+def check(text, compiled, sizes=(), **arrays):
+    """Every kernel here has the one result `Y`."""
+    kernel = tkc.parse(text).f.on("interp")
+    expected = kernel(**arrays, **dict(sizes))
+    found = simulate(compiled.plan, kernel.solve(**arrays, **dict(sizes)), arrays | {"Y": expected})["Y"]
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+BUTTERFLIES = """
+kernel f(X: f32[B, N], out Y: f32[B, N]):
+    for b in range(B):
+        for i in range(N):
+            Y[b, i] = X[b, i]
+        for level in range(63 - clz(N)):
+            h = 1 << level
+            for first in range(0, N, 2 * h):
+                for j in range(first, first + h):
+                    Y[b, j], Y[b, j + h] = Y[b, j] + Y[b, j + h], Y[b, j] - Y[b, j + h]
+"""
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_each_problem_of_a_batch_is_solved_in_a_copy_with_constant_strides(target):
+    compiled = build(BUTTERFLIES, target, {"N": 256}, B=10_000)
+    (function,) = compiled.plan.functions
+    assert "stage" in used(compiled) and not compiled.plan.faults
+    assert (function.shared_bytes, function.threads > 1) == ((1024, True) if target is GPU else (0, False))
+    check(BUTTERFLIES, compiled, X=numbers(3, 256))
+
+
+def test_a_few_large_problems_take_their_steps_on_the_host():
+    compiled = build(BUTTERFLIES, B=2, N=1 << 20)
+    assert isinstance(compiled.plan.steps[-1], For)
+    assert not any(isinstance(step, Read) for step in statements(compiled.plan.steps))
+    check(BUTTERFLIES, compiled, X=numbers(2, 16))
+
+
+WAVEFRONT = """
+kernel f(X: f32[H, W], out Y: f32[H + 1, W + 2]):
+    for y, x in grid(H, W):
+        Y[y + 1, x + 1] = X[y, x] + max(Y[y + 1, x], Y[y, x + {reach}])
+"""
+
+
+@pytest.mark.parametrize(("reach", "side", "on_host"), [(1, 100, False), (2, 100, False), (1, 2000, True)])
+def test_a_wavefront_runs_diagonal_by_diagonal(reach, side, on_host):
+    compiled = build(text := WAVEFRONT.format(reach=reach), H=side, W=side)
+    assert compiled.plan.functions[-1].threads >= 32 and not compiled.warnings
+    assert isinstance(compiled.plan.steps[-1], For) == on_host
+    check(text, compiled, X=numbers(35, 37))
+
+
+SEGMENTS = """
+kernel f(X: f32[N], start: i32[S + 1], out Y: f32[N]):
+    for s in range(S):
+        first, last = start[s], start[s + 1]
+        for i in range(first, last):
+            Y[i] = X[i] + s
+"""
+
+
+def test_segments_run_side_by_side_unless_they_overlap():
+    compiled = build(SEGMENTS, N=1 << 20, S=1 << 14)
+    assert "segments" in used(compiled) and sorted(threads(compiled, N=1 << 20, S=1 << 14))[-2] >= 1 << 14
+    assert not any(isinstance(step, Read) for step in statements(compiled.plan.steps))
+    for start in ([0, 3, 3, 40], [0, 30, 5, 40]):
+        check(SEGMENTS, compiled, X=numbers(41), start=np.array(start, np.int32))
+
+
+PERMUTE = """
+kernel f(X: f32[N, D], to: i32[N], out Y: f32[N, D]):
+    for n, d in grid(N, D):
+        Y[to[n], d] = X[n, d]
+"""
+
+
+def test_the_last_of_several_stores_to_a_row_wins():
+    compiled = build(PERMUTE, fixed={"N": 300, "D": 3})
+    assert "claim" in used(compiled) and min(threads(compiled)) >= 32
+    check(PERMUTE, compiled, X=numbers(300, 3), to=RANDOM.integers(0, 50, 300, np.int32))
+
+
+@pytest.mark.parametrize(
+    ("text", "directive", "message"),
+    [
+        (SEGMENTS.replace("start[s + 1]", "start[s + 1] + 1"), "segments(s)", "do not keep to segments"),
+        (PERMUTE.replace("= X[n, d]", "= Y[n, d]"), "claim(n)", "do more than overwrite each other"),
+        (WAVEFRONT.format(reach=2).replace("x + 2", "min(x + 3, W)"), "skew(y, x, 1)", "cannot move y inside x"),
+        (WAVEFRONT.format(reach=1), "skew(x, y, 1)", "must be inside the first"),
+    ],
+    ids=["segments", "claim", "skew", "unnested"],
+)
+def test_refusals(text, directive, message):
+    with pytest.raises(tkc.CompileError, match=message):
+        tkc.parse(f"{text}\nschedule s for f:\n    {directive}\n")
+
+
+SPREAD_OUT = """
+kernel f(X: f32[N], W: f32[4], out Y: f32[2 * N + 2]):
+    for i, k in grid(N, 4):
+        Y[2 * i + k] += X[i] * W[k]
+"""
+GRADIENT = """
+kernel f(X: f32[N, D], W: f32[D], out Y: f32[D]):
+    for n in range(N):
+        z = 0.0
+        for d in range(D):
+            z += X[n, d] * W[d]
+        for d in range(D):
+            Y[d] += z * X[n, d]
+"""
+NEAREST_COUNTS = """
+kernel f(X: f32[N, D], W: f32[K, D], out Y: f32[K, D]):
+    for n in range(N):
+        best, label = -inf, 0
+        for k in range(K):
+            z = 0.0
+            for d in range(D):
+                z += X[n, d] * W[k, d]
+            if z > best:
+                best, label = z, k
+        for d in range(D):
+            Y[label, d] += X[n, d]
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "x", "w"),
+    [(SPREAD_OUT, [9], [4]), (GRADIENT, [9, 5], [5]), (NEAREST_COUNTS, [9, 5], [3, 5])],
+    ids=["overlapping", "reduction", "scatter"],
+)
+def test_an_outer_loop_that_adds_into_common_elements_still_fills_the_device(text, x, w):
+    sizes = {"N": 1 << 18, "D": 32, "K": 32}
+    compiled = build(text, **sizes)
+    assert max(threads(compiled, **sizes)) >= 1 << 14
+    check(text, compiled, X=numbers(*x), W=numbers(*w))
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_the_order_of_the_loops_does_not_change_the_schedule(target):
+    extents, sizes = {"y": "H", "c": "C", "dy": "5", "k": "K"}, driver.Sizes({"H": 4096, "C": 64, "K": 32})
+    schedules = set()
+    for order in list(permutations(extents))[::5]:
+        kernel = proved(f"""
+kernel f(X: f32[H + 4, K], W: f32[5, K, C], out Y: f32[H, C]):
+    for {", ".join(order)} in grid({", ".join(map(extents.get, order))}):
+        Y[y, c] += X[y + dy, k] * W[dy, k, c]
+""")
+        directives = next(driver.candidates(kernel, target, sizes))
+        first = next(n for n, directive in enumerate(directives) if directive.name != "reorder")
+        schedules.add(directives[first:])
+    assert len(schedules) == 1
