@@ -8,7 +8,7 @@ from functools import reduce
 
 from tkc.ir.analysis.accesses import accesses
 from tkc.ir.build import cast
-from tkc.ir.nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt, Store, Var
+from tkc.ir.nodes import Alloc, Body, Buffer, Const, Expr, Load, Op, Stmt, Store
 from tkc.ir.plan import Atomic, Barrier, Function, Let, Plan, Source, Sync
 from tkc.ir.types import BOOL, I32, U32, DType
 from tkc.ir.walk import statements, uses
@@ -251,23 +251,16 @@ class Printer(Statements):
                 needed = uses((stmt,)) if waiting else set()
                 for buffer in [buffer for buffer in waiting if buffer in needed]:
                     del waiting[buffer]
-                    self.allocate(Alloc(buffer))
+                    self.allocate(buffer)
                 self.statement(stmt)
 
-    def allocate(self, stmt: Alloc) -> None:
-        buffer = stmt.buffer
+    def allocate(self, buffer: Buffer) -> None:
         name = self.names[buffer] = self.name(buffer.name)
-        zero = Const(0, buffer.dtype)
         if self.is_variable(buffer):
-            self.line(f"{self.type(buffer.dtype)} {name}{f' = {self.code(zero)}' if stmt.zeroed else ''};")
+            self.line(f"{self.type(buffer.dtype)} {name};")
             return
         words = (Const(extent(buffer) * buffer.dtype.bytes // 4, I32),)
         self.array(replace(buffer, dtype=U32, shape=words) if buffer in self.packed else buffer, name)
-        if stmt.zeroed:
-            assert buffer.scope != "shared", "lowering fills shared memory, between barriers"
-            i, size = Var("i", I32), extent(buffer)
-            fill = (Store(buffer[i], zero),)
-            self.statement(For(i, Const(0, I32), Const(size, I32), fill, "unroll" if size <= 256 else "serial"))
 
     def statement(self, stmt: Stmt) -> None:
         match stmt:
@@ -281,8 +274,8 @@ class Printer(Statements):
                 self.copy(stmt.target, stmt.value)
             case Store():
                 self.store(stmt.target, stmt.value)
-            case Alloc():
-                self.allocate(stmt)
+            case Alloc(buffer, zeroed=False):  # scheduling has turned the others into stores
+                self.allocate(buffer)
             case Barrier():
                 self.line(self.dialect.barriers[stmt.fences_global])
             case Atomic():

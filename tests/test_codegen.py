@@ -235,7 +235,8 @@ def sample(target):
     value = x[index(i, 2, 1)]
     grow = If(value < 0, (Store(total[()], total[()] + (value - 1) * value),), (If(value < 1, (Break(),)),))
     spin = While((If(count[()] > 3, (Break(),)), Store(count[()], count[()] + 1)))
-    body = [Alloc(total), Store(total[()], Const(0.1, F32)), Alloc(count, True), For(i, i32(0), n, (grow,)), spin]
+    body = [Alloc(total), Store(total[()], Const(0.1, F32)), Alloc(count), Store(count[()], i32(0))]
+    body += [For(i, i32(0), n, (grow,)), spin]
     return plan_of(target, [x, y], [*body, For(i, i32(0), n, (Store(y[i32(0)], total[()]),))], scalars=[n], name="dot")
 
 

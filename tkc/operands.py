@@ -43,10 +43,8 @@ class Operand(NamedTuple):
         return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + self.dtype.itemsize
 
     def is_dense(self) -> bool:
-        if self.host is not None:
-            return self.host.flags.c_contiguous and self.host.flags.aligned and self.host.dtype.isnative
-        if self.memory is None:
-            return True
+        """Of another library's tensor on a device."""
+        assert self.memory
         layout = view(None, self.address, self.shape, self.dtype, self.memory.strides)  # never read
         return layout.flags.c_contiguous and self.address % 16 == 0
 
