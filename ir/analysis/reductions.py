@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 from ..build import all_of, any_of, binary, cast, conjuncts, zero
-from ..nodes import Body, Const, Expr, If, Load, Op, Stmt, Store
+from ..nodes import FALSE, TRUE, Body, Const, Expr, If, Load, Op, Stmt, Store
 from ..plan import Atomic
 from ..types import BOOL, DType
 from ..walk import is_static
@@ -101,6 +101,8 @@ def reduction_in(stmt: Stmt) -> Reduction | None:
 
 def _update(store: Store) -> Update | None:
     cell, value = store.target, store.value
+    if value in (TRUE, FALSE):  # a flag that is only ever raised, or only lowered
+        return Update("or" if value == TRUE else "and", (cell,), (value,))
     if cell.buffer not in value.free or any(cell.buffer in index.free for index in cell.indices):
         return None
     if isinstance(value, Op) and value.op == "cast" and value.args[0].dtype.is_float == cell.dtype.is_float:
