@@ -1,7 +1,8 @@
 """Draws schedules for a kernel, trying each directive as it goes so that most of them are accepted."""
 
 from contextlib import suppress
-from itertools import count
+from itertools import combinations, count, pairwise
+from random import Random
 
 from tkc.ir.analysis.accesses import placed
 from tkc.ir.directives.apply import ARRANGING, Scheduling
@@ -86,8 +87,6 @@ class Author:
                 self.add("stage", tensor, loop, scope, *along, results=1)
                 if self.chance(0.2):
                     self.add("pipeline", loop, self.pick([2, 3]))
-            case "rare" if names[at + 1 :] and self.chance(0.3):
-                self.add("skew", names[at], self.pick(names[at + 1 :]), self.pick([1, 2]))
             case "rare" if self.chance(0.5):
                 work = [stmt for stmt in chain[at].body if not isinstance(stmt, Alloc)]
                 self.add("pipeline", names[at], tuple(sorted(self.pick([0, 1, 2]) for _ in work)))
@@ -95,6 +94,18 @@ class Author:
                 self.add("pad", loop, factor)
             case "rare":
                 self.add("distribute", loop)
+
+    def restructure(self):
+        """One of the directives that change which loops there are."""
+        tops = [self.name(stmt.var) for stmt in self.state.body if isinstance(stmt, For)]
+        names = [self.name(loop.var) for loop in self.chain()]
+        match self.pick(["merge", "skew", "claim", "segments"]):
+            case "merge" if tops[1:]:
+                self.add("merge", *self.pick(list(pairwise(tops))))
+            case "skew" if names[1:]:
+                self.add("skew", *self.pick(list(combinations(names, 2))), self.pick([1, 2]))
+            case "claim" | "segments" as directive if names:
+                self.add(directive, self.pick(names))
 
     def tiles(self, gpu):
         """What a person would write: blocks, threads and a register tile, around a staged loop."""
@@ -138,7 +149,10 @@ class Author:
 
 
 def draw_schedule(random, kernel, target):
-    author = Author(random, kernel, target)
+    author = Author(aside := Random(str(random.getstate())), kernel, target)  # so that other draws stay as they are
+    if aside.random() < 0.2:
+        author.restructure()
+    author.random, author.pick = random, random.choice
     if author.scratch and author.chance(0.4) and (chain := author.chain()):
         author.add("alternate", author.name(random.choice(chain[:2]).var))
         if author.chance(0.5):

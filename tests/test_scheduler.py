@@ -125,6 +125,26 @@ def test_the_last_of_several_stores_to_a_row_wins():
     check(PERMUTE, compiled, X=numbers(300, 3), to=RANDOM.integers(0, 50, 300, np.int32))
 
 
+STAGES = """
+kernel f(X: f32[R, C], out Y: f32[R]):
+    top: f32[R]
+    for r, c in grid(R, C):
+        top[r] = max(top[r], X[r, c])
+    gap: f32[R, C]
+    for r, c in grid(R, C):
+        gap[r, c] = X[r, c] - top[r]
+    for c, r in grid(C, R):
+        Y[r] = Y[r] + gap[r, c]
+"""
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_nests_over_the_same_rows_are_one_launch_with_no_scratch(target):
+    compiled = build(STAGES, target, R=4096, C=1024)
+    assert len(compiled.plan.steps) == 1 and not compiled.plan.scratch
+    check(STAGES, compiled, X=numbers(5, 9))
+
+
 @pytest.mark.parametrize(
     ("text", "directive", "message"),
     [
@@ -132,8 +152,10 @@ def test_the_last_of_several_stores_to_a_row_wins():
         (PERMUTE.replace("= X[n, d]", "= Y[n, d]"), "claim(n)", "do more than overwrite each other"),
         (WAVEFRONT.format(reach=2).replace("x + 2", "min(x + 3, W)"), "skew(y, x, 1)", "cannot move y inside x"),
         (WAVEFRONT.format(reach=1), "skew(x, y, 1)", "must be inside the first"),
+        (STAGES.replace("X[r, c] - top[r]", "top[R - 1 - r]"), "merge(r[0], r[1])", "cannot merge r and r"),
+        (STAGES, "merge(r[0], r[2])", "must come right after the first"),
     ],
-    ids=["segments", "claim", "skew", "unnested"],
+    ids=["segments", "claim", "skew", "unnested", "merge", "apart"],
 )
 def test_refusals(text, directive, message):
     with pytest.raises(tkc.CompileError, match=message):
@@ -179,6 +201,12 @@ def test_an_outer_loop_that_adds_into_common_elements_still_fills_the_device(tex
     compiled = build(text, **sizes)
     assert max(threads(compiled, **sizes)) >= 1 << 14
     check(text, compiled, X=numbers(*x), W=numbers(*w))
+
+
+def test_a_cpu_shares_an_outer_sum_among_its_cores():
+    compiled = build(GRADIENT, CPU, N=1 << 16, D=64)
+    assert max(threads(compiled, N=1 << 16, D=64)) >= CPU.units and "vectorize" in used(compiled)
+    check(GRADIENT, compiled, X=numbers(9, 5), W=numbers(5))
 
 
 @pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])

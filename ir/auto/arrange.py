@@ -25,6 +25,10 @@ def bound_by_hand(stmt: Stmt) -> bool:
     return any(is_block(loop) or is_thread(loop) for loop in loops([stmt]))
 
 
+def fused(nested: list[For], script: Script) -> None:
+    script.fuse([loop.var for loop in nested])
+
+
 @dataclass(frozen=True)
 class Move:
     directive: str

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import permutations, takewhile
+from itertools import pairwise, permutations, takewhile
+from math import inf
 
 from ..analysis.accesses import accesses
 from ..analysis.reductions import reduction_in
+from ..build import product
 from ..linear import linear
-from ..nodes import Alloc, Const, For, Op, Stmt, Store, Var
-from ..walk import declared, expressions, is_static, loops, writes
-from .arrange import Arrangement, Move
+from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Store, Var
+from ..walk import declared, expressions, is_static, loops, uses, writes
+from .arrange import Arrangement, Move, fused
+from .gpu_rows import LARGEST_BINS
 from .nest import Nest, chain
 from .script import Script
+
+LONGEST_ROW = 1 << 14  # elements
 
 
 class Bands:
@@ -23,6 +28,8 @@ class Bands:
         for loop, around in self.arranged.free_loops():
             nested = chain(loop)
             inner = [stmt for stmt in loop.body if any(loops([stmt]))]
+            if self._fills_few_bins(nested, around):
+                yield Move("fuse", tuple(x.var for x in nested), write=partial(fused, nested))
             if not loop.independent and loop.var not in self.arranged.outside:
                 yield from (
                     Move("reorder", (other.var, *(x.var for x in nested[:n])), frees=1)
@@ -75,6 +82,30 @@ class Bands:
         if order != [x.var for x in run] and all(self.arranged.kind(x) not in ("ordered", "scan") for x in run):
             yield Move("reorder", tuple(order))
 
+    def mergers(self) -> Iterator[Move]:
+        """Nests that stream over the same rows, and sum along them, take each row while it is still at hand."""
+        for loop, around in self.arranged.free_loops():
+            body = around[-1].body if around else self.arranged.state.body
+            work = [stmt for stmt in body if not isinstance(stmt, Alloc)]
+            for other in (b for a, b in pairwise(work) if a is loop and isinstance(b, For) and b.span != a.span):
+                both = (loop, other)
+                if not any(x.independent for x in around) and all(self._streams_rows(x, around) for x in both):
+                    common = (s for s in uses((loop,)) & uses((other,)) if isinstance(s, Buffer) and s.shape)
+                    if any(common) and not all(x.independent for x in loops(both)):
+                        yield Move("merge", (loop.var, other.var), frees=1, grows=True)
+
+    def _streams_rows(self, loop: For, around: list[For]) -> bool:
+        """Whether a loop goes over many rows that each fit in a cache, and does little with each element."""
+        if not loop.independent or self.sizes.trips[loop.var] < 4 * self.target.units:
+            return False
+        nest = Nest([loop], loop.body, self.facts.along(around), self.sizes)
+        largest = max((nest.traffic(ref) // ref.bytes for ref in nest.references), default=0)
+        along = all(
+            nest.lane_cost(var) <= nest.lane_cost(loop.var) and self.arranged.kind(x) != "ordered"
+            for var, x in nest.inner.items()
+        )
+        return along and nest.regular and self.sizes.runs([loop, *nest.hot]) <= largest <= nest.points * LONGEST_ROW
+
     def divisions(self) -> Iterator[Move]:
         """A loop that updates element `i // 8` is independent in steps of 8."""
         for loop, _ in self.arranged.free_loops():
@@ -83,6 +114,16 @@ class Bands:
                     match index:
                         case Op("floordiv", (whole, Const(int(by)))) if whole is loop.var and by > 1:
                             yield Move("split", (loop.var, by), frees=1, write=partial(_divide, loop.var, by))
+
+    def _fills_few_bins(self, nested: list[For], around: list[For]) -> bool:
+        """Whether rows are scattered into so few elements that a block should have its own, as for a histogram."""
+        loop = nested[0]
+        if self.target.kind != "gpu" or around or len(nested) != 2 or loop.independent or not nested[1].independent:
+            return False
+        bins = writes(loop.body) - declared(loop.body)
+        held = sum((self.sizes.exact(product(b.shape)) or inf) * b.dtype.bytes for b in bins)
+        crowded = held <= LARGEST_BINS and self.sizes.runs(nested) >= 64 * held
+        return crowded and self.sizes.is_fixed(nested[1]) and self.arranged.kind(loop) == "scatter"
 
     def _is_long(self, loop: For) -> bool:
         return self.sizes.trips[loop.var] >= 16

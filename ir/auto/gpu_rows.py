@@ -142,7 +142,8 @@ class GpuRows(Rows):
             for ref in nest.references if sweep.found.scans and spread else ():
                 if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref):
                     script.stage(ref.buffer, parts["b"], "local")
-            for bins in self._bins(sweep) if spread else ():
-                script.stage(bins, parts["b"], "shared")
+            crowded = len(blocks) == len(self.sweeps) == 1 and not all(loop.independent for loop in nest.band)
+            for bins in self._bins(sweep) if spread or crowded else ():
+                script.stage(bins, parts["b"] if spread else blocks[-1], "shared")
         for buffer in held if row else ():
             script.stage(buffer, row[0], "local")

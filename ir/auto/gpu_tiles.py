@@ -48,6 +48,7 @@ class GpuTiles:
     def ladders(self) -> list[list[int]]:
         nest, threads, cells = self.nest, [], []
         long = max((nest.trips(loop) for loop in nest.hot), default=1)
+        deep = nest.sizes.runs(self.inners[-1].rolled)
         for loop in self.loops:
             n, exact = nest.trips(loop), nest.exact(loop) is not None
             whole = [n // each for each in (1, 2, 4) if exact and n <= 512 and n % each == 0 and n // each > 16]
@@ -59,7 +60,7 @@ class GpuTiles:
             *cells,
             ladder(self.widest, self.widest, False),
             [0, *(n for n in ladder(long, 256, False) if n >= min(8, long))] if nest.regular else [0],
-            ladder(max(nest.trips(nest.hot[0]) // 64, 1), 1024, False) if self.sums else [1],
+            ladder(max(min(deep // 64, nest.trips(nest.hot[0]) // 2), 1), 1024, False) if self.sums else [1],
             list(range(len(self.inners) if nest.fused else 1, len(self.inners) + 1)),
             [1, 2],
         ]
@@ -122,8 +123,8 @@ class GpuTiles:
         blocks, threads, far, close = ([found[part] for found in pieces.values() if part in found] for part in "btvi")
         rolled = [loop.var for loop in inner.rolled]
         if tiling.parts > 1:
-            share = ceil(nest.trips(rolled[0]) / tiling.parts / tiling.chunk) * tiling.chunk
-            parts = script.split(rolled[0], r=share)
+            whole = 1 if rolled[1:] else tiling.chunk
+            parts = script.split(rolled[0], r=max(ceil(nest.trips(rolled[0]) / tiling.parts / whole) * whole, 2))
             blocks, rolled[0] = [*blocks, parts["b"]], parts["r"]
         script.reorder(blocks + threads + far + close)
         script.bind_blocks(blocks)

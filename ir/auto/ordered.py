@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from ..analysis.accesses import accesses
 from ..directives.settle import is_exponent
 from ..nodes import For, Var
-from ..walk import expressions, is_static, loops
-from .arrange import Arrangement, Move
+from ..walk import expressions, is_static, loops, reads, writes
+from .arrange import Arrangement, Move, fused
 from .nest import Nest
 from .script import Script
 
@@ -36,13 +35,8 @@ class Ordered:
                 continue
             if any(not is_static(end) for inner in loops(loop.body) for end in expressions(inner)):
                 yield Move("segments", (loop.var,), frees=1)
-            stores = (access for access in accesses(loop.body) if access.write and access.load.checked)
-            if (
-                target.kind == "gpu"
-                and arranged.sizes.trips[loop.var] >= 256
-                and any(stores)
-                and arranged.kind(loop) == "ordered"
-            ):
+            blind = writes(loop.body) - reads(loop.body) and arranged.sizes.trips[loop.var] >= 256
+            if target.kind == "gpu" and blind and arranged.kind(loop) == "ordered":
                 yield Move("claim", (loop.var,), frees=1, grows=True)
 
     def wavefronts(self) -> Iterator[Move]:
@@ -90,8 +84,7 @@ class Ordered:
             if len(around) > 1 and loop.independent and around[-1].independent and loop in around[-1].body:
                 steps = [x for x in takewhile(lambda x: not x.independent, around) if x.var in loop.stop.free]
                 if any(x.var in around[-1].stop.free and is_exponent(x) for x in steps):
-                    pair = [around[-1].var, loop.var]
-                    yield Move("fuse", tuple(pair), write=partial(_fused, pair))
+                    yield Move("fuse", (around[-1].var, loop.var), write=partial(fused, [around[-1], loop]))
 
     def _shares_an_operand(self, band: list[For], loop: For, around: list[For]) -> bool:
         nest = Nest(band, (loop,), self.arranged.state.facts.along(around), self.arranged.sizes)
@@ -102,10 +95,6 @@ class Ordered:
 def launches(loop: For) -> int:
     """About how many a loop on the host makes in each iteration."""
     return max(sum(any(loops([stmt])) for stmt in loop.body), 1)
-
-
-def _fused(nested: list[Var], script: Script) -> None:
-    script.fuse(nested)
 
 
 def _tiled(rows: Var, columns: Var, script: Script) -> None:

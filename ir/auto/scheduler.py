@@ -14,6 +14,7 @@ from ..target import Target
 from ..walk import loops, writes
 from .arrange import Arrangement, bound_by_hand
 from .bands import Bands
+from .cpu_chunks import CpuChunks
 from .cpu_rows import CpuRows
 from .cpu_steps import CpuSteps
 from .cpu_tiles import CpuTiles
@@ -65,7 +66,13 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
     arranged = Arrangement(Scheduling(kernel, target), Estimates(kernel, sizes))
     bands, ordered = Bands(arranged), Ordered(arranged)
     arranged.arrange(
-        ordered.inspections, bands.gatherings, bands.moves, bands.divisions, ordered.wavefronts, ordered.steps_outside
+        ordered.inspections,
+        bands.gatherings,
+        bands.moves,
+        bands.mergers,
+        bands.divisions,
+        ordered.wavefronts,
+        ordered.steps_outside,
     )
     if arranged.outside:
         arranged.arrange(bands.moves)
@@ -113,11 +120,12 @@ def _with_matrix_units(nest: Nest, target: Target, finite: bool) -> Iterator[Opt
 
 
 def _options(nest: Nest, target: Target) -> Iterator[Option]:
-    others = _rows_and_tiles(nest, target)
     steps = (CpuSteps if target.kind == "cpu" else GpuSteps)(nest, target)
     if not steps.suits:
-        return others
-    return _mixed(steps.options(), others) if steps.wins else _mixed(others, steps.options())
+        return _rows_and_tiles(nest, target)
+    if steps.wins:
+        return _mixed(steps.options(), _rows_and_tiles(nest, target))
+    return _mixed(_rows_and_tiles(nest, target, apart=target.kind == "gpu"), steps.options())
 
 
 def _mixed(first: Iterator[Option], second: Iterator[Option]) -> Iterator[Option]:
@@ -128,13 +136,14 @@ def _mixed(first: Iterator[Option], second: Iterator[Option]) -> Iterator[Option
     yield from second
 
 
-def _rows_and_tiles(nest: Nest, target: Target) -> Iterator[Option]:
-    rows = (CpuRows if target.kind == "cpu" else GpuRows)(nest, target)
+def _rows_and_tiles(nest: Nest, target: Target, apart: bool = False) -> Iterator[Option]:
+    """With `apart`, each point is known to be best off with a thread of its own."""
+    rows = (GpuRows if target.kind == "gpu" else CpuRows if nest.band else CpuChunks)(nest, target)
     if not nest.band:
         yield from rows.options()
         return
     tiles = (CpuTiles if target.kind == "cpu" else GpuTiles)(nest, target).options()
-    if not rows.sweeps or nest.fused or rows.longest < 4:
+    if not rows.sweeps or nest.fused or rows.longest < 4 or apart:
         yield from tiles
         return
     yield from _mixed(rows.options(), tiles) if _sweeps_win(nest, rows, target) else _mixed(tiles, rows.options())
@@ -151,7 +160,7 @@ def _sweeps_win(nest: Nest, rows: Rows, target: Target) -> bool:
         if small or len(rows.sweeps) > 1 or not partial_sums(nest, nest.hot[0]):
             return True
     swept = [ref for ref in nest.references if any(ref.strides.get(var) for var in rows.variables)]
-    heaviest = max(swept, key=nest.traffic, default=None)
+    heaviest = None if nest.irregular else max(swept, key=nest.traffic, default=None)
     if heaviest and len(rows.sweeps) == 1 and nest.points >= 64 and not any(map(heaviest.scattered, heaviest.loops)):
         reads = nest.points * prod(map(nest.trips, heaviest.loops)) * heaviest.bytes
         if reads >= 6 * nest.traffic(heaviest):  # which a register tile makes use of

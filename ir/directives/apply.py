@@ -23,6 +23,7 @@ from .bind import AXES, check_axes, mark
 from .claim import claim
 from .distribute import separate
 from .fuse import fuse
+from .merge import merge
 from .pipeline import pipeline
 from .producers import Producer, inline, producer_of
 from .refusal import Dependence, Refusal
@@ -44,6 +45,7 @@ USAGE = {
     "fuse": "f = fuse(i, j)",
     "reorder": "reorder(a, b, c)",
     "distribute": "distribute(i)",
+    "merge": "merge(i, j)",
     "skew": "skew(i, j, 1)",
     "segments": "segments(s)",
     "claim": "claim(i)",
@@ -58,7 +60,7 @@ USAGE = {
     "compute_at": "compute_at(T, io)",
     "tensorize": "tensorize(ii, ji, ki)",
 }
-ARRANGING = ("reorder", "distribute", "alternate")  # while only these have run, zeros are still implicit
+ARRANGING = ("reorder", "distribute", "merge", "alternate")  # while only these have run, zeros are still implicit
 
 
 @dataclass
@@ -152,6 +154,8 @@ class Scheduling:
             case "distribute", [Name() as loop], 0:
                 self._change(self.loops(loop), self._distribute)
                 self.body = mark_independent(self.body, self.facts)
+            case "merge", [Name() as first, Name() as second], 0:
+                self._merge(self.loops(first), self.loops(second))
             case "skew", [Name() as loop, Name() as inner, int(factor)], 0 if 1 <= factor <= LARGEST_FACTOR:
                 self._change(self.loops(loop), partial(skew, inner=self.loops(inner), factor=factor))
                 self.body = confirm(mark_independent(self.body, self.facts), self.facts)
@@ -232,6 +236,13 @@ class Scheduling:
         hoisted, copies = separate(loop, facts)
         self.heirs.setdefault(loop.var, set()).update(copy.var for copy in copies)
         return (*hoisted, *copies)
+
+    def _merge(self, first: set[Var], second: set[Var]) -> None:
+        if self.source is not None:
+            raise Refusal("merge must come before the directives that split or bind loops")
+        if (merged := merge(self.body, self.facts, first, second)) == self.body:
+            raise Refusal("the second loop must come right after the first")
+        self.body = mark_independent(merged, self.facts)
 
     def _reorder(self, order: list[set[Var]]) -> None:
         if sum(map(len, order)) != len(set().union(*order)):
