@@ -114,6 +114,7 @@ class Run:
 @click.option("--suite", type=click.Choice(list(SUITES)), default="main")
 @click.option("--only", default="", help="Workloads, such as blur,jacobi.")
 @click.option("--tune", default=0.0, metavar="SECONDS", help="Also tune each kernel on each device for this long.")
+@click.option("--general", is_flag=True, help="Also time the code that serves any sizes.")
 @click.option("--peers", type=click.Choice(["all", "torch", "eager", "none"]), default="all",
               help="`torch` is eager PyTorch and torch.compile; `all` adds Halide and Numba on the CPU.")  # fmt: skip
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="build/benchmarks")
@@ -121,7 +122,16 @@ class Run:
 @click.option("--jobs", type=click.IntRange(1), default=max(2, min(cores() - 2, 16)), help="Processes that compile.")
 @click.option("--limit", default=300.0, metavar="SECONDS", help="The longest that one compile or timing may take.")
 def main(
-    devices: str, suite: str, only: str, tune: float, peers: str, out: Path, scale: str | None, jobs: int, limit: float
+    devices: str,
+    suite: str,
+    only: str,
+    tune: float,
+    general: bool,
+    peers: str,
+    out: Path,
+    scale: str | None,
+    jobs: int,
+    limit: float,
 ) -> None:
     """Check every workload against a float64 reference, and time tkc and its peers on it.
 
@@ -144,9 +154,11 @@ def main(
             run.place = "cuda"
         elif kinds == {True} and peers != "none":
             raise click.ClickException("PyTorch cannot use this GPU: pass --peers none")
-        columns = [f"{device}{kind}" for device in run.record["devices"] for kind in ["", " tuned"][: 1 + bool(tune)]]
+        extras = ["", *[" tuned"] * bool(tune), *[" general"] * general]
+        columns = [f"{device}{extra}" for device in run.record["devices"] for extra in extras]
         run.record |= {"scale": scale or ("gpu" if True in kinds else "cpu"), "columns": columns, "tune": tune}
         ours = [Contender(device, device) for device in run.record["devices"]]
+        ours += [Contender(f"{who.label} general", who.device, general=True) for who in ours if general]
         setups = [Setup(name, run.record["scale"], run.place) for name in names]
         contenders = {setup: rig.peers(setup, peers) + ours for setup in setups}
         run.warm([(setup, who) for setup in setups for who in contenders[setup]])

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -19,20 +19,22 @@ kernel axpy(X: f32[N], Y: f32[N], out Z: f32[N], a: f32 = 2.0):
     for i in range(N):
         Z[i] = a * X[i] + Y[i]
 """
+BURST = 200  # calls
 OPEN = "import numpy, tkc; device = tkc.device({device!r})"
 FIRST_RESULT = OPEN + "; x = numpy.ones(1024, 'f4'); tkc.parse({source!r}).axpy.on(device)(x, x)"
 
 
-def host_time(call: Callable[[int], object], wait: Callable[[], object], calls: int = 200) -> float:
-    """The median microseconds to issue one call, in bursts too short to fill the driver's queue."""
-    samples = []
-    for _ in range(51):
-        start = time.perf_counter()
-        for n in range(calls):
-            call(n)
-        samples.append((time.perf_counter() - start) / calls)
+def host_times(calls: Iterable[Callable[[int], object]], wait: Callable[[], object]) -> list[float]:
+    """The median microseconds to issue each call. They take turns, in bursts too short to fill the driver's queue."""
+
+    def burst(call: Callable[[int], object]) -> float:
         wait()
-    return statistics.median(samples) * 1e6
+        start = time.perf_counter()
+        for n in range(BURST):
+            call(n)
+        return (time.perf_counter() - start) / BURST * 1e6
+
+    return [statistics.median(samples) for samples in zip(*(list(map(burst, calls)) for _ in range(51)))]
 
 
 def start_up(device: str, repeats: int) -> tuple[float, float]:
@@ -73,8 +75,8 @@ def main() -> None:
             calls["PyTorch tensors, as an operator"] = lambda n: operator(tensor, tensor)
             calls["torch.add, for comparison"] = lambda n: torch.add(tensor, tensor, alpha=2.0)
     print(device)
-    for label, call in calls.items():
-        print(f"{label:40}{host_time(call, device.synchronize):8.1f} us")
+    for label, microseconds in zip(calls, host_times(calls.values(), device.synchronize)):
+        print(f"{label:40}{microseconds:8.1f} us")
     if options.processes:
         opened, first = start_up(device.name, options.processes)
         print(f"{'importing NumPy and opening the device':40}{opened:8.0f} ms")

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
+from math import gcd
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ import tkc
 from tkc import timing, tuner
 from tkc.ir.driver import Directives
 from tkc.runtime.memory import raw
+from tkc.variants import MULTIPLE, Promise
 from tkc.workers import Pool
 
 from . import halide_peers
@@ -46,6 +48,7 @@ class Contender:
     device: str | None = None  # for tkc; a peer has none
     schedule: str | Directives = "auto"
     form: int = 0  # which of the workload's ways to write it in PyTorch
+    general: bool = False  # tkc's code is that of a kernel whose sizes have all varied
 
 
 def peers(setup: Setup, which: str) -> list[Contender]:
@@ -67,9 +70,15 @@ def absent_peers(setups: list[Setup], which: str) -> list[str]:
     return [halide_peers.ABSENT] if wanted and not halide_peers.interpreter() else []
 
 
-def kernel_on(setup: Setup, device: str, schedule: str | Directives = "auto") -> tkc.Kernel:
+def kernel_on(setup: Setup, who: Contender) -> tkc.Kernel:
     workload = WORKLOADS[setup.workload]
-    return tkc.load(workload.path)[workload.name].on(device, schedule=schedule)
+    kernel = tkc.load(workload.path)[workload.name].on(who.device, schedule=who.schedule)
+    if who.general:
+        build, kernel = kernel._build, tkc.Kernel(kernel._definition, kernel.device, who.schedule)
+        kernel._build = lambda device, exact: build(
+            device, Promise({}, {name: gcd(size, MULTIPLE) for name, size in exact.fixed.items()}, exact.fixed)
+        )
+    return kernel
 
 
 def settle() -> None:
@@ -131,7 +140,7 @@ class Case:
         """The public call, the way to wait for it, and its arguments."""
         name, wait = self.setup.workload, torch.cuda.synchronize if self.setup.place == "cuda" else lambda: None
         if who.device:
-            kernel, arguments = kernel_on(self.setup, who.device, who.schedule), self.for_tkc(who.device)
+            kernel, arguments = kernel_on(self.setup, who), self.for_tkc(who.device)
             return partial(kernel, *arguments, **self.sizes), kernel.device.synchronize, arguments
         if who.label.startswith("torch"):
             function, arguments = self.workload.peers[who.form], self.fresh(list(self.arguments), torch.clone)
@@ -185,7 +194,7 @@ def open_device(name: str) -> tuple[str, bool]:
 def warm(setup: Setup, who: Contender) -> None:
     """Fills the disk cache of the contender's compiler."""
     if who.device:
-        workload, kernel = WORKLOADS[setup.workload], kernel_on(setup, who.device)
+        workload, kernel = WORKLOADS[setup.workload], kernel_on(setup, who)
         shaped = [
             np.broadcast_to(torch.empty((), dtype=a.dtype).numpy(), a.shape) if isinstance(a, Tensor) else a
             for a in workload.arguments(setup.scale, "meta")
@@ -240,4 +249,5 @@ def builders(jobs: int, devices: tuple[str, ...]) -> Pool:
 
 def tune(setup: Setup, device: str, seconds: float, jobs: int, devices: tuple[str, ...]) -> tuner.Tuning:
     shared, pool = case(setup), builders(jobs, devices)
-    return tuner.search(kernel_on(setup, device), tuple(shared.for_tkc(device)), shared.sizes, seconds, pool, False)
+    kernel = kernel_on(setup, Contender(device, device))
+    return tuner.search(kernel, tuple(shared.for_tkc(device)), shared.sizes, seconds, pool, False)
