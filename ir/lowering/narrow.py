@@ -134,7 +134,8 @@ def narrow(body: Body, facts: Facts, widths: Widths) -> tuple[Body, dict[Var, Va
         new = [value(operand, here.along(path), wrapping) for operand, path in operand_paths(expr)]
         narrow = wrapping or ((fitting or op in COMPARISONS) and all(new[n].dtype.bits == 32 for n in integers))
         for n in integers:
-            new[n] = cast(new[n], small(args[n].dtype) if narrow else args[n].dtype)
+            kept = args[n] if isinstance(args[n], Const) else cast(new[n], args[n].dtype)
+            new[n] = cast(new[n], small(args[n].dtype)) if narrow else kept
         exact = wide and not wrapping and op in WRAPPING and (fitting or not here.may_wrap(expr))
         if wide and op in ("floordiv", "mod") and expr.dtype.lanes == 1 and not any(map(here.may_wrap, args)):
             exact = here.nonnegative(linear(args[0])) and here.nonnegative(linear(args[1]) - 1)
