@@ -1,9 +1,11 @@
 """Placing a barrier wherever two threads of a block may touch one element."""
 
+from math import inf
+
 from ..analysis.accesses import Access, accesses
 from ..facts import extent_of
 from ..linear import linear
-from ..nodes import Body, Const, Expr, For, If, Op, Stmt, Var, While
+from ..nodes import Body, Buffer, Const, Expr, For, If, Op, Stmt, Var, While
 from ..plan import Atomic, Barrier
 from ..walk import declared, is_static, map_bodies, substitute, writes
 from .threads import Threads
@@ -42,7 +44,10 @@ def place_barriers(body: Body, threads: Threads) -> Body:
         if loop:
             reused = declared(stmts) if isinstance(loop, For) and loop.independent else common
             step = {loop.var: loop.var + 1} if isinstance(loop, For) and head is not None else None
-            result += needed([a for a in pending if a.buffer in reused], pending if head is None else head, free, step)
+            moving = _moving_on(touched(stmts), loop) if isinstance(loop, For) else set()
+            result += needed(
+                [a for a in pending if a.buffer in reused - moving], pending if head is None else head, free, step
+            )
         return tuple(result)
 
     def inside(stmt: Stmt, free: frozenset[str]) -> Stmt:
@@ -53,6 +58,23 @@ def place_barriers(body: Body, threads: Threads) -> Body:
         return map_bodies(stmt, lambda inner: visit(inner, left, tested, repeats))
 
     return visit(body, threads.axes, []) if threads.axes else body
+
+
+def _moving_on(found: list[Access], loop: For) -> set[Buffer]:
+    """The tensors in which no two iterations meet, as their one index has the loop's variable for a digit."""
+
+    def is_digit(index: Expr, access: Access) -> bool:
+        around = {each.var: each for each in (loop, *access.loops)}
+        terms, reach = linear(index).depending_on(around).terms, 0.0
+        for atom, step in sorted(terms.items(), key=lambda term: abs(term[1])):
+            if not isinstance(atom, Var) or abs(step) <= reach:
+                return False
+            extent = extent_of(around[atom]) if around[atom].start.free.isdisjoint(around) else None
+            reach += abs(step) * ((extent or inf) - 1)
+        return loop.var in terms and is_static(index)
+
+    alone = (a for a in found if sum(other.buffer is a.buffer for other in found) == 1)
+    return {a.buffer for a in alone if any(is_digit(index, a) for index in a.load.indices)}
 
 
 def _both_atomic(a: Access, b: Access) -> bool:

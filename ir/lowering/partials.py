@@ -38,6 +38,7 @@ COMBINING_THREADS = 256
 
 def privatise(body: Body, facts: Facts, target: Target) -> Body:
     classes: dict[Var, LoopClass] = {}
+    deferred: set[Var] = set()  # the scans whose inner loops have not been freed
 
     def pending(loop: For) -> bool:
         lanes = loop.kind == "vectorize" and target.kind == "cpu"
@@ -51,6 +52,11 @@ def privatise(body: Body, facts: Facts, target: Target) -> Body:
             return (replace(loop, kind="unroll"),)
         if found.kind == "ordered":
             raise Refusal(f"cannot bind {loop.var.name}: {found.why}")
+        inner = [other.var for other in loops(loop.body) if other.var in classes]
+        if all(each.scans and not (each.reductions or each.scatters) for each in (found, *(classes[v] for v in inner))):
+            for other in inner:  # these wait until the loop has been cut in two, as one half only needs their sums
+                del classes[other]
+            deferred.update([var] if inner else [])
         classes[var] = found
         return (replace(loop, var=var, body=substitute_in(loop.body, {loop.var: var})),)
 
@@ -61,7 +67,7 @@ def privatise(body: Body, facts: Facts, target: Target) -> Body:
         found = classes.pop(var)
         root = _root(loop, path, found)
         outside = path[: next((n for n, step in enumerate(path) if step is root), len(path))]
-        body = replace_statement(body, root, _rewrite(root, loop, found, facts.along(outside), target))
+        body = replace_statement(body, root, _rewrite(root, loop, found, facts.along(outside), target, var in deferred))
         around = {step.var for step in outside if isinstance(step, For) and step.independent and not step.promised}
         body = recheck(body, facts, found.reductions, lambda other: other.var in around)  # noqa: B023
         body = map_loops(body, facts, lambda other: other.var in around and pending(other), record)  # noqa: B023
@@ -90,7 +96,7 @@ def _root(loop: For, path: Path, found: LoopClass) -> For:
     return root
 
 
-def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Target) -> Body:
+def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Target, nested: bool) -> Body:
     atomic = found.scatters | {stmt.target.buffer for stmt in statements(loop.body) if isinstance(stmt, Atomic)}
     groups: dict[tuple[Load, ...], list[tuple[Reduction, Stmt]]] = defaultdict(list)
     changes: dict[int, Body] = {}
@@ -145,7 +151,10 @@ def _rewrite(root: For, loop: For, found: LoopClass, facts: Facts, target: Targe
     def resolve(new: For) -> Body:
         return _across(new, here, target) if new.var is loop.var else privatise((new,), here.inside(loop), target)
 
-    main = scan(freed, found.scans, count, here, target, resolve) if found.scans else (freed,)
+    def inner(body: Body) -> Body:
+        return privatise(body, here.inside(loop), target) if nested else body
+
+    main = scan(freed, found.scans, count, here, target, resolve, inner) if found.scans else (freed,)
     return (*before, *replace_statement((root,), loop, main), *after)
 
 

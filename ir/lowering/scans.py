@@ -21,7 +21,16 @@ Resolve = Callable[[For], Body]  # frees a new concurrent loop of its own depend
 READY = 1 << 32  # set in a word whose low half holds a value
 
 
-def scan(loop: For, carries: set[Buffer], count: Expr, facts: Facts, target: Target, resolve: Resolve) -> Body:
+def scan(
+    loop: For,
+    carries: set[Buffer],
+    count: Expr,
+    facts: Facts,
+    target: Target,
+    resolve: Resolve,
+    inner: Callable[[Body], Body],
+) -> Body:
+    """`inner` frees the concurrent loops inside each pass."""
     summing = totals_only(loop.body, carries)
     if summing is None:
         raise Refusal(f"cannot scan {loop.var.name}: its running values depend on each other")
@@ -53,6 +62,7 @@ def scan(loop: For, carries: set[Buffer], count: Expr, facts: Facts, target: Tar
         running = (*resume, *_renamed(running, carry, current))
         setup += (*storage, *declaration)
         after += guarded([loop.stop > 0] * chained, update.merge(update.cells, [total[()]]))
+    summing, running = inner(summing), inner(running)
     if chained:
         return (*setup, replace(loop, body=summing + between + running), *after)
     return (*setup, replace(loop, body=summing), *between, replace(loop, body=running), *after)
