@@ -1,26 +1,30 @@
 """`inline` and `compute_at`: computing a scratch tensor where it is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..analysis.accesses import accesses, accesses_to, map_inside, placed
 from ..build import guarded, within
-from ..facts import Facts
+from ..facts import Facts, extent_of
 from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Stmt, Store, Var
 from ..simplify import renew, simplify
 from ..walk import (
     bodies,
     breaks,
     declared,
+    loops,
     map_own,
     reads,
     redirect,
     replace_loads,
     substitute,
     substitute_in,
+    transform,
     uses,
     writes,
 )
 from .refusal import Refusal
+
+SHORT = 16  # iterations
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,15 @@ class Producer:
 
     def into(self, cell: Load, indices: tuple[Expr, ...]) -> Body:
         body = substitute_in(renew(self.body), dict(zip(self.variables, indices, strict=True)))
-        return redirect(body, {self.buffer}, lambda _: cell)
+        return redirect(transform(body, _unrolled), {self.buffer}, lambda _: cell)
+
+
+def _unrolled(stmt: Stmt) -> Body:
+    """No directive can name a producer's own loops once it has moved, so the short ones are unrolled."""
+    match stmt:
+        case For(kind="serial", body=body) if not breaks(body) and not any(loops(body)):
+            return (replace(stmt, kind="unroll") if 0 < (extent_of(stmt) or 0) <= SHORT else stmt,)
+    return (stmt,)
 
 
 def producer_of(name: str, body: Body) -> Producer:

@@ -6,7 +6,7 @@ from ..analysis.accesses import map_inside
 from ..build import conjuncts, guarded, maximum, minimum
 from ..facts import Facts, extent_of
 from ..linear import linear
-from ..nodes import ZERO, Body, Expr, For, If, Op, Stmt, Store
+from ..nodes import ZERO, Body, Const, Expr, For, If, Op, Stmt, Store
 from ..simplify import divide, renew_buffers, simplify
 from ..walk import expressions, is_static, replace_expressions, statements, subexpressions, substitute
 
@@ -32,9 +32,18 @@ def hoist_guards(body: Body, facts: Facts) -> Body:
                     else:
                         inside.append(part)
                 result += guarded(outside, (replace(stmt, body=guarded(inside, yes)),))
+            case For(var, body=(*start, If(condition, yes, ())), kind="unroll" | "vthread") if (
+                is_static(condition) and var not in condition.free and _only_constants(start)
+            ):  # a branch in each iteration would keep one's loads from starting beside another's
+                both = (replace(stmt, body=(*start, *yes)),), renew_buffers((replace(stmt, body=tuple(start)),))
+                result.append(If(condition, *both))
             case _:
                 result.append(stmt)
     return tuple(result)
+
+
+def _only_constants(body: list[Stmt]) -> bool:
+    return all(isinstance(s, For) or (isinstance(s, Store) and isinstance(s.value, Const)) for s in statements(body))
 
 
 def _shortened(loop: For, test: Expr, facts: Facts) -> For | None:
