@@ -13,6 +13,7 @@ from .rows import Rows, Sweep
 from .script import Option, Script
 
 LARGEST_BINS = 16 << 10  # bytes of a scatter's private copy
+REPLICAS = 32 << 10  # bytes of all such copies in a block
 MOST_HELD = 64  # elements of a row in one thread
 
 
@@ -94,6 +95,13 @@ class GpuRows(Rows):
         )
         return sorted((b for b in small if sizes.count(b) * 16 <= sweep.trips), key=lambda buffer: buffer.name)
 
+    def _replicas(self, bins: list[Buffer], lanes: int, each: int) -> int:
+        """How many lanes get bins of their own, so that their updates meet in no bank; or all, to share one set."""
+        cells, size = (sum(self.nest.sizes.count(b) * b.dtype.bytes**n for b in bins) for n in (0, 1))
+        room = min(REPLICAS, self.target.shared_bytes)
+        fitting = (n for n in (32, 16, 8) if n < lanes and 0 < n * size <= room and 4 * n * cells <= lanes * each)
+        return next(fitting, lanes)
+
     def _write(self, lanes: int, threads: int, depth: int, turned: bool, script: Script) -> None:
         """With `turned`, neighbouring threads take neighbouring points."""
         nest = self.nest
@@ -129,9 +137,14 @@ class GpuRows(Rows):
                 plain = not held and not any(loops(sweep.loops[-1].body))
                 unrolled = min(depth, 1 << share.bit_length() - 1) if plain else 1
             steps = ceil(share / unrolled) if spread else 1
-            parts = script.split(var, "b" if spread else "o", s=steps, u=unrolled, t=lanes, v=own, i=width)
+            crowded = len(blocks) == len(self.sweeps) == 1 and not all(loop.independent for loop in nest.band)
+            bins = self._bins(sweep) if spread or crowded else []
+            warp = self._replicas(bins, lanes, steps * unrolled * width)
+            shape = {"s": steps, "u": unrolled, "w": lanes // warp, "t": warp, "v": own, "i": width}
+            parts = script.split(var, "b" if spread else "o", **shape)
             kinds = {
                 "b": "block.x",
+                "w": "thread.y",
                 "t": "thread.y" if turned else "thread.x",
                 "i": "vectorize",
                 "u": "unroll",
@@ -142,8 +155,7 @@ class GpuRows(Rows):
             for ref in nest.references if sweep.found.scans and spread else ():
                 if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref):
                     script.stage(ref.buffer, parts["b"], "local")
-            crowded = len(blocks) == len(self.sweeps) == 1 and not all(loop.independent for loop in nest.band)
-            for bins in self._bins(sweep) if spread or crowded else ():
-                script.stage(bins, parts["b"] if spread else blocks[-1], "shared")
+            for buffer in bins:
+                script.stage(buffer, parts["b"] if spread else blocks[-1], "shared", *([parts["t"]] if "w" in parts else []))
         for buffer in held if row else ():
             script.stage(buffer, row[0], "local")

@@ -19,6 +19,7 @@ from .bind import is_block, is_concurrent, is_thread, recheck, thread_axes
 from .copies import Copier
 from .refusal import Refusal
 from .reorder import sink_all
+from .replicas import each_replica, merged, replicating
 from .tensorize import is_matrix, lanes_in
 from .window import Coordinate, Window, window
 
@@ -103,14 +104,18 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
         raise Refusal("the copy would be inside a loop that is bound to threads")
     cells = window(found, region, facts, merged=scope == "shared")
     layout = _layout(cells, found, how, scope)
-    shape = _padded(layout, cells, found, scope)
+    updates = reductions_of(region, buffer)
+    update = updates.members[0] if updates.alone and isinstance(updates.members[0], Update) else None
+    spare = replicating(found, how.along) if update and scope == "shared" else []
+    shape = (*(c.extent for c in layout), spare[0].stop) if spare else _padded(layout, cells, found, scope)
     converts = how.target.kind == "cpu" and buffer.dtype.is_float and not how.recipe and not any(a.write for a in found)
     staged = Buffer(
         how.name, buffer.dtype.widened if converts else buffer.dtype, shape, "auto" if scope == "global" else scope
     )
     moved: dict[Load, Load] = {}
     for n, access in enumerate(found):
-        new = replace(access.load, buffer=staged, dtype=staged.dtype, indices=tuple(c.positions[n] for c in layout))
+        indices = (*(c.positions[n] for c in layout), *(loop.var for loop in spare))
+        new = replace(access.load, buffer=staged, dtype=staged.dtype, indices=indices)
         if moved.setdefault(access.load, new) != new:
             raise Refusal(f"cannot stage {buffer.name}: one index of it is used in loops of different extents")
     source = Load(buffer, tuple(cells.source), buffer.dtype, found[0].load.span)
@@ -125,22 +130,21 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
 
         if scope == "shared":
             long = turned and (constant(cells.coordinates[-1].extent) or 0) >= 32  # vectors would collide in the banks
-            made = copier.together(cell, threads, 1 if long else copier.width())
+            made = copier.together(cell, threads, 1 if long or spare else copier.width())
         else:
             made = copier.alone(cell, scope == "global" and launch is None)
         return simplify_body(made, facts, unwrap=False)
 
     inside = within(source.indices, buffer.shape)
-    updates = reductions_of(region, buffer)
     covered = None if how.recipe else _covering(found, cells, facts)
     changed = all_of([inside, *_guards_of_writes(found, cells)])
     before: Body = ()
     after: Body = ()
     if recipe := how.recipe:
         before = copy(lambda cell, element, valid: guarded([valid], recipe(cell, element.indices)), inside)
-    elif updates.alone and isinstance(update := updates.members[0], Update):
-        before = copy(lambda cell, *_: (Store(cell, update.identity[0]),), inside)
-        after = copy(lambda cell, element, valid: guarded([valid], update.merge([element], [cell])), changed)
+    elif isinstance(update, Update):
+        before = copy(lambda cell, *_: each_replica(cell, lambda one: (Store(one, update.identity[0]),)), inside)
+        after = copy(lambda cell, element, valid: guarded([valid], merged(update, element, cell)), changed)
     else:
         if covered is None and not _starts_afresh(region, buffer, moved, layout, facts):
             before = copy(
