@@ -154,7 +154,7 @@ def draw_schedule(random, kernel, target):
         author.restructure()
     author.random, author.pick = random, random.choice
     if author.scratch and author.chance(0.4) and (chain := author.chain()):
-        author.add("alternate", author.name(random.choice(chain[:2]).var))
+        author.add("alternate", author.name(random.choice(chain[:2]).var), 1 + len(kernel.params) % 2)
         if author.chance(0.5):
             author.add("inline", random.choice(author.scratch))
     plausible = author.chance(0.6)

@@ -1,5 +1,7 @@
 """Optimisations that no result reveals: each leaves its mark on the plan, which still computes what the loops do."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from simulator import Memory, simulate
@@ -8,8 +10,10 @@ from tkc import CompileError, dsl
 from tkc.codegen import emit
 from tkc.ir import driver
 from tkc.ir.analysis.accesses import accesses, placed
+from tkc.ir.evaluate import evaluate
 from tkc.ir.facts import extent_of
 from tkc.ir.nodes import If, Op, Store
+from tkc.ir.plan import Barrier
 from tkc.ir.target import Target
 from tkc.ir.walk import loads, loops, statements, subexpressions
 
@@ -237,3 +241,51 @@ def test_the_partials_of_all_vthreads_are_combined(n):
     x = numbers(n)
     for plan in (build(TOTAL, CHAINS, CPU, N=n), build(TOTAL, CHAINS, CPU)):
         check(plan, x, x.sum(keepdims=True), N=n)
+
+
+STEPPING = """
+kernel f(X: f32[H, W], out Y: f32[H, W], STEPS: i32):
+    V: f32[H, W]
+    for y, x in grid(H, W):
+        Y[y, x] = X[y, x]
+    for t in range(1, STEPS + 1):
+        for y, x in grid(H - 2, W - 1):
+            V[y + 1, x + 1] = Y[y, x + 1] - Y[y + 2, x + 1] + Y[y + 1, x] + t
+        for y, x in grid(H - 2, W - 1):
+            Y[y + 1, x + 1] = V[y + 1, x + 1]
+"""
+
+
+@pytest.mark.parametrize("shape", [(7, 10), (1, 3)])
+def test_a_gpu_takes_two_steps_of_a_light_stencil_in_one_launch(shape):
+    kernel, sizes = driver.prove(dsl.parse(STEPPING).kernels["f"]), driver.Sizes({}, {}, {"H": 999, "W": 999})
+    plan = driver.build(kernel, GPU, sizes, None).plan
+    (loop,) = loops(plan.steps)
+    assert len(loop.body) == 2 and [buffer.name for buffer in plan.scratch] == ["V"]
+    assert [evaluate(loop.stop, dict.fromkeys(loop.stop.free, steps)) for steps in (3, 4, 9)] == [0, 1, 2]
+    x = numbers(*shape)
+    expected = x.copy()
+    for t in range(1, 8):
+        expected[1:-1, 1:] = expected[:-2, 1:] - expected[2:, 1:] + expected[1:-1, :-1] + t
+    check(plan, x, expected, H=shape[0], W=shape[1], STEPS=7)
+
+
+def test_each_lane_of_a_scatter_can_have_bins_of_its_own():
+    text = "kernel f(X: u8[N], out Y: i32[256]):\n    for i in range(N):\n        Y[X[i]] += 1"
+    threads = "b, o, w, t = split(i, 3, 2, 4); bind(b, block.x); bind(w, thread.y); bind(t, thread.x)"
+    plan = build(text, f"{threads}; stage(Y, b, shared, t)", N=61)
+    assert plan.functions[-1].shared_bytes == 4 * 256 * 4
+    x = (numbers(61) * 13).astype(np.int8).view(np.uint8)
+    check(plan, x, np.bincount(x, minlength=256).astype(np.int32))
+
+
+def test_sub_groups_scan_their_own_stretches_without_barriers():
+    text = (
+        "kernel f(X: f32[N], out Y: f32[N]):\n    s = 0.0\n    for i in range(N):\n        s += X[i]\n        Y[i] = s"
+    )
+    threads = "b, w, u, t = split(i, 2, 3, 4); bind(b, block.x); bind(w, thread.y); bind(t, thread.x)"
+    plan = build(text, threads, replace(GPU, subgroup=4), N=61)
+    stretches = [loop for function in plan.functions for loop in loops(function.body) if loop.var.name == "u"]
+    assert stretches and Barrier not in {type(stmt) for stmt in statements(stretches)}
+    x = numbers(61)
+    check(plan, x, x.cumsum())

@@ -37,6 +37,8 @@ class Bands:
                     if other.independent and other.kind == "serial"
                 )
                 if len(inner) > 1 and not any(step.independent for step in around):
+                    if self._is_light_stencil(inner[0]):
+                        yield Move("alternate", (loop.var, 2), grows=True)
                     yield Move("alternate", (loop.var,))
             elif (
                 loop.independent
@@ -124,6 +126,14 @@ class Bands:
         held = sum((self.sizes.exact(product(b.shape)) or inf) * b.dtype.bytes for b in bins)
         crowded = held <= LARGEST_BINS and self.sizes.runs(nested) >= 64 * held
         return crowded and self.sizes.is_fixed(nested[1]) and self.arranged.kind(loop) == "scatter"
+
+    def _is_light_stencil(self, step: Stmt) -> bool:
+        """Whether a GPU would rather compute a step again around each tile than write it out and read it back."""
+        nest = Nest.of(step, self.facts, self.sizes)
+        if self.target.kind != "gpu" or len(nest.band) > 2 or nest.inner or nest.points < 1 << 16:
+            return False
+        near = all(ref.affine and spread <= 2 for ref in nest.references for _, spread, _ in ref.axes)
+        return near and sum(cost for _, cost in nest.operations) <= 12
 
     def _is_long(self, loop: For) -> bool:
         return self.sizes.trips[loop.var] >= 16

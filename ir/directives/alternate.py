@@ -1,17 +1,23 @@
 """`alternate`: two tensors take turns, where a loop computes one from the other and copies it back."""
 
+from dataclasses import replace
+
 from ..analysis.accesses import Access, accesses_to
-from ..build import all_of, guarded, loop_over, maximum, negate
+from ..build import all_of, guarded, maximum, select
+from ..errors import Span
 from ..facts import Facts
 from ..linear import Linear, linear
-from ..nodes import ZERO, Body, Buffer, Expr, For, Load, Store, Var
-from ..simplify import renew, simplify
-from ..walk import breaks, is_static, rebuffer, statements, substitute_in, writes
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Store, Var
+from ..simplify import renew, simplify, simplify_body
+from ..walk import breaks, declared, is_static, rebuffer, statements, substitute_in, writes
 from .refusal import Refusal
 
 
-def alternate(loop: For, facts: Facts, temporary: set[Buffer]) -> tuple[Body, Buffer]:
-    """Gives the new loop, which copies back only after an odd last step, and the tensor that it now fills."""
+def alternate(loop: For, facts: Facts, temporary: set[Buffer], doubled: bool) -> tuple[Body, Buffer]:
+    """Gives the new loop, which copies back only after an odd last step, and the tensor that it now fills.
+
+    With `doubled`, most turns take two steps, through scratch that `compute_at` can keep on the chip.
+    """
     step, back = loop.body[:-1], loop.body[-1:]
     match [stmt for stmt in statements(back) if not isinstance(stmt, For)]:
         case [Store(Load(old, indices), Load(new, same))] if indices == same and old.shape == new.shape:
@@ -35,18 +41,52 @@ def alternate(loop: For, facts: Facts, temporary: set[Buffer]) -> tuple[Body, Bu
     inside = all_of(
         test for var, (low, high) in zip(cell, box, strict=True) for test in (low.expr <= var, var < high.expr)
     )
-    border = guarded([negate(inside)], (Store(new[cell], old[cell]),))
-    for var, extent in reversed(list(zip(cell, new.shape, strict=True))):
-        border = loop_over(var, extent, border, "parallel")
-    count = simplify(maximum(loop.stop - loop.start, 0), facts)
+    count, swapped = simplify(maximum(loop.stop - loop.start, 0), facts), {old: new, new: old}
 
     def at(time: Expr, body: Body) -> Body:
         return renew(substitute_in(body, {loop.var: time}))
 
-    first = loop.start + loop.var * 2
-    pair = at(first, step) + rebuffer(at(first + 1, step), {old: new, new: old})
-    pairs = For(loop.var, ZERO, count // 2, pair, span=loop.span)
-    return (*border, pairs, *guarded([(count % 2).equals(1)], at(loop.stop - 1, loop.body))), new
+    def pair(time: Expr) -> Body:
+        return at(time, step) + rebuffer(at(time + 1, step), swapped)
+
+    def two_steps(time: Expr, name: str) -> Body:
+        between = replace(new, name=name, scope="auto")
+        one = rebuffer(_at_cell(step, produced[0], cell), {new: between})
+        first = _over(cell, new.shape, (Store(between[cell], old[cell]), If(inside, one)), "serial", loop.span)
+        first = simplify_body(at(time, first), facts, unwrap=False)
+        return (Alloc(between), *first, *at(time + 1, rebuffer(step, {old: between})))
+
+    result: Body = ()
+    for axis, (low, high) in enumerate(box):  # the borders before and after the box along each axis
+        length, var = simplify(maximum((high - low).expr, 0), facts), cell[axis]
+        edge = (*cell[:axis], select(var < low.expr, var, var + length), *cell[axis + 1 :])
+        shape = (*new.shape[:axis], simplify(new.shape[axis] - length, facts), *new.shape[axis + 1 :])
+        result += renew(_over(cell, shape, (Store(new[edge], old[edge]),), "parallel"))
+    if doubled:
+        first = loop.start + loop.var * 4
+        four = two_steps(first, f"{new.name}_between") + rebuffer(two_steps(first + 2, f"{old.name}_between"), swapped)
+        rest = guarded([count % 4 >= 2], pair(loop.start + count // 4 * 4))
+        result += (For(loop.var, ZERO, count // 4, four, span=loop.span), *rest)
+    else:
+        result += (For(loop.var, ZERO, count // 2, pair(loop.start + loop.var * 2), span=loop.span),)
+    return (*result, *guarded([(count % 2).equals(1)], at(loop.stop - 1, loop.body))), new
+
+
+def _over(cell: tuple[Var, ...], shape: tuple[Expr, ...], body: Body, kind: str, span: Span | None = None) -> Body:
+    for var, extent in reversed(list(zip(cell, shape, strict=True))):
+        body = (For(var, ZERO, extent, body, kind, span, independent=True),)
+    return body
+
+
+def _at_cell(step: Body, produced: Access, cell: tuple[Var, ...]) -> Body:
+    """The statements of a step that compute one element."""
+    around = produced.loops
+    perfect = [step, *(loop.body for loop in around[:-1])] == [(loop,) for loop in around]
+    if not around or not perfect or writes(step) - declared(step) != {produced.buffer}:
+        raise Refusal(f"a step is not one perfect nest that writes only {produced.buffer.name}")
+    places = zip(produced.load.indices, cell, strict=True)
+    values = {x.var: var - (index - x.var) for index, var in places for x in around if x.var in index.free}
+    return substitute_in(around[-1].body, {var: linear(value).expr for var, value in values.items()})
 
 
 def _box(access: Access, time: Var) -> list[tuple[Linear, Linear]] | None:

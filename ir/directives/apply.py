@@ -49,7 +49,7 @@ USAGE = {
     "skew": "skew(i, j, 1)",
     "segments": "segments(s)",
     "claim": "claim(i)",
-    "alternate": "alternate(t)",
+    "alternate": "alternate(t) or alternate(t, 2)",
     "bind": "bind(i, block.x)",
     "parallel": "parallel(i)",
     "unroll": "unroll(i)",
@@ -162,8 +162,8 @@ class Scheduling:
             case "segments" | "claim", [Name() as loop], 0:
                 self._change(self.loops(loop), segments if directive.name == "segments" else claim)
                 self.body = mark_independent(self.body, self.facts)
-            case "alternate", [Name() as loop], 0:
-                self._alternate(self.loops(loop))
+            case "alternate", [Name() as loop, *rest], 0 if rest in ([], [1], [2]):
+                self._alternate(self.loops(loop), rest == [2])
             case "bind", [Name() as loop, Name(axis, None)], 0:
                 if axis not in AXES:
                     raise Refusal(f"there is no axis {axis}", f"the axes are {', '.join(AXES)}")
@@ -266,13 +266,13 @@ class Scheduling:
         alone = sum(other.var is loop for other in loops(self.body)) == 1
         return declared(rest) - uses(rest) if alone else set()
 
-    def _alternate(self, chosen: set[Var]) -> None:
+    def _alternate(self, chosen: set[Var], doubled: bool) -> None:
         filled = set()
 
         def change(loop: For, facts: Facts) -> Body:
             if self.source is not None or loop.kind != "serial":
                 raise Refusal("alternate must come before the directives that split or bind loops")
-            body, buffer = alternate(loop, facts, self._temporary(loop.var))
+            body, buffer = alternate(loop, facts, self._temporary(loop.var), doubled)
             filled.add(buffer)
             return body
 
