@@ -98,8 +98,10 @@ class CpuTiles:
                 resident = stride and panel <= SECOND_LEVEL
                 streamed += panel * (0 if nest.traffic(ref) < 24 << 10 else 1 / 36 if resident else 1 / 9)
                 loading += inner.repeats(ref) * max(elements / run - 8, 0) * (not packed)  # rows that share a cache set
-            elif packed:
+            elif packed and count <= available / 4:
                 operands += [count] * 2
+            elif packed:  # which the compiler leaves on the stack
+                loading += count * turns / 2
             else:
                 streamed += (
                     elements * ref.bytes * (1 + 32 / (run * ref.bytes) * (stride != 1)) / 16
