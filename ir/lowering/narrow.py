@@ -113,6 +113,8 @@ def narrow(body: Body, facts: Facts, widths: Widths) -> tuple[Body, dict[Var, Va
                 return names.get(expr, expr)
             case Const(int(number)) if wide and (low_bits or abs(number) <= LIMIT):
                 return Const((number + 2**31) % 2**32 - 2**31, I32)
+            case Load(indices=(index,)) if widths.target.kind == "cpu" and index.dtype == I64:
+                return with_operands(expr, (offset(index, here),))
             case Load():
                 short = bool(expr.indices) and widths.fits(product(expr.buffer.shape), here)
                 indices = (value(index, here, short) for index in expr.indices)
@@ -141,6 +143,12 @@ def narrow(body: Body, facts: Facts, widths: Widths) -> tuple[Body, dict[Var, Va
             exact = here.nonnegative(linear(args[0])) and here.nonnegative(linear(args[1]) - 1)
         result = Op(op, tuple(new), small(expr.dtype) if narrow and wide else expr.dtype, exact)
         return cast(result, small(expr.dtype)) if fitting else result
+
+    def offset(index: Expr, here: Facts) -> Expr:
+        """A CPU's addresses are summed in 64 bits, so that its compiler can step pointers through a loop."""
+        if isinstance(index, Op) and index.op in WRAPPING:
+            return Op(index.op, tuple(offset(arg, here) for arg in index.args), I64, not here.may_wrap(index))
+        return index if isinstance(index, Const) else cast(value(index, here), I64)
 
     def visit(stmts: Body, here: Facts) -> Body:
         result: list[Stmt] = []
