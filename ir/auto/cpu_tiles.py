@@ -15,6 +15,8 @@ from .tiles import Inner, accumulated, align_stores, arithmetic, border_share, u
 SECOND_LEVEL = 600 << 10  # bytes of cache that a panel may fill
 LEAST_REUSE = 12  # tiles that read an element, for packing to pay
 TASK = 20_000  # operations, below which starting a block is felt
+STRETCH = 256  # elements that a block takes along each row that it transposes
+PAGE = 4096  # bytes in which the cache's prefetcher follows one stream
 LONGEST_BODY = 700  # instructions in one unrolled stretch
 
 
@@ -107,7 +109,7 @@ class CpuTiles:
                     elements * ref.bytes * (1 + 32 / (run * ref.bytes) * (stride != 1)) / 16
                     + max(elements / run - 12, 0) * 4
                     + max(elements / run - 2, 0) * 8 * (ref.written and stride == 1 and not nest.hot)  # rows at once
-                )
+                ) * (1.5 if self._interleaves(ref, vectors) else 1)
         registers = (nest.state * area if inner.long or nest.fused else area) + sum(sorted(operands)[:-1])
         registers += (
             2 if work <= 1.3 * area * prod(map(nest.trips, nest.hot)) else 4
@@ -121,6 +123,12 @@ class CpuTiles:
         tiles = prod(ceil(nest.trips(var) / cells[var]) for var in self.axes)
         return float(time * ceil(tiles / self.target.units) * (1 + stretch / LONGEST_BODY / 10))
 
+    def _interleaves(self, ref: Reference, vectors: dict[Var, int]) -> bool:
+        """Whether a tile walks along several rows of one page, and so back and forth in it."""
+        row = self.nest.trips(self.axes[0])
+        near = any(vectors[var] > 1 and row <= ref.strides[var] < PAGE / ref.bytes for var in self.axes[1:])
+        return near and row >= 64 and not self.nest.hot and self.nest.bytes > 8 * SECOND_LEVEL
+
     def write(self, vectors: dict[Var, int], inner: Inner, script: Script) -> None:
         nest, lane = self.nest, self.axes[0]
         cells = vectors | {lane: vectors[lane] * self.lanes}
@@ -130,6 +138,9 @@ class CpuTiles:
             inner.streams(ref) and ref.strides[lane] and 0 in map(ref.strides.get, self.axes) for ref in nest.references
         ):
             order = [lane, *order[:-1]]  # the other loops pass over one panel, which stays in the cache
+        across = [ref for ref in nest.references if not ref.loops and abs(ref.strides[lane]) >= STRETCH]
+        if turned := next((var for ref in across for var in order if ref.strides[var] == 1), None):
+            order = [*(var for var in order if var is not turned), turned]  # a block is a patch of both tensors
         tiles = {var: ceil(nest.trips(var) / cells[var]) for var in order}
         work = 1 + arithmetic(nest, vectors) + 4 * len(nest.references) * prod(vectors.values())
         left = max(1, min(TASK / work, prod(tiles.values()) / (8 * self.target.units)))
@@ -138,7 +149,8 @@ class CpuTiles:
         align_stores(nest, lane, script)
         for var in order[::-1]:
             each = tiles[var] if tiles[var] <= left * 1.5 else 1 << int(left).bit_length() - 1
-            left = max(left / each, 1) if each == tiles[var] else 1
+            each = min(each, STRETCH // cells[var]) if var is turned else each
+            left = max(left / each, 1) if each == tiles[var] or var is turned else 1
             pieces[var] = script.split(var, s=each, v=vectors[var], i=self.lanes if var is lane else 1)
         blocks, serial = ([pieces[var][part] for var in order if part in pieces[var]] for part in "bs")
         tile = [pieces[var]["v"] for var in self.axes[::-1] if "v" in pieces[var]]
