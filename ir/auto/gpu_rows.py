@@ -95,12 +95,12 @@ class GpuRows(Rows):
         )
         return sorted((b for b in small if sizes.count(b) * 16 <= sweep.trips), key=lambda buffer: buffer.name)
 
-    def _replicas(self, bins: list[Buffer], lanes: int, each: int) -> int:
-        """How many lanes get bins of their own, so that their updates meet in no bank; or all, to share one set."""
+    def _replicas(self, bins: list[Buffer], each: int, lanes: int) -> int:
+        """How many lanes get bins of their own, so that their updates meet in no bank, if that pays."""
         cells, size = (sum(self.nest.sizes.count(b) * b.dtype.bytes**n for b in bins) for n in (0, 1))
         room = min(REPLICAS, self.target.shared_bytes)
         fitting = (n for n in (32, 16, 8) if n < lanes and 0 < n * size <= room and 4 * n * cells <= lanes * each)
-        return next(fitting, lanes)
+        return next(fitting, 0)
 
     def _write(self, lanes: int, threads: int, depth: int, turned: bool, script: Script) -> None:
         """With `turned`, neighbouring threads take neighbouring points."""
@@ -121,12 +121,17 @@ class GpuRows(Rows):
             script.add("bind", parts["t"], "thread.x" if turned else "thread.y")
         script.bind_blocks(blocks)
         held = [] if spread else self._held(lanes)
+        alone = rows == len(self.sweeps) == 1  # so that one sweep may take both axes of threads
         for sweep in self.sweeps:
             width = self._width(sweep)
             var = script.fuse([loop.var for loop in sweep.loops])
             turns = ceil(sweep.trips / (lanes * width))
+            warp = lanes
             if sweep.found.scans and turned:
                 own, unrolled, share = depth, 1, 1
+            elif sweep.found.scans and alone and 1 < self.target.subgroup < lanes:  # each scans its own stretch
+                own, warp = 1, self.target.subgroup
+                unrolled = share = min({4: 8, 8: 16, 2: 4, 16: 2}[depth], 1 << turns.bit_length() - 1)
             elif sweep.found.scans:  # a thread takes a few vectors in a row, and a block a few such turns
                 own, unrolled = (
                     min(n, 1 << turns.bit_length() - 1) for n in {2: (2, 1), 4: (2, 2), 8: (1, 4), 16: (4, 1)}[depth]
@@ -139,8 +144,9 @@ class GpuRows(Rows):
             steps = ceil(share / unrolled) if spread else 1
             crowded = len(blocks) == len(self.sweeps) == 1 and not all(loop.independent for loop in nest.band)
             bins = self._bins(sweep) if spread or crowded else []
-            warp = self._replicas(bins, lanes, steps * unrolled * width)
-            shape = {"s": steps, "u": unrolled, "w": lanes // warp, "t": warp, "v": own, "i": width}
+            replicas = self._replicas(bins, (steps * unrolled if spread else turns) * width, lanes) if alone else 0
+            warp = replicas or warp
+            shape = {"s": steps, "w": lanes // warp, "u": unrolled, "t": warp, "v": own, "i": width}
             parts = script.split(var, "b" if spread else "o", **shape)
             kinds = {
                 "b": "block.x",
@@ -156,6 +162,8 @@ class GpuRows(Rows):
                 if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref):
                     script.stage(ref.buffer, parts["b"], "local")
             for buffer in bins:
-                script.stage(buffer, parts["b"] if spread else blocks[-1], "shared", *([parts["t"]] if "w" in parts else []))
+                script.stage(
+                    buffer, parts["b"] if spread else blocks[-1], "shared", *([parts["t"]] if replicas else [])
+                )
         for buffer in held if row else ():
             script.stage(buffer, row[0], "local")

@@ -5,12 +5,12 @@ from dataclasses import replace
 from math import prod
 
 from ..analysis.accesses import accesses, map_inside, map_loops, of_kind, placed
-from ..facts import Facts, extent_of
+from ..facts import Facts, extent_of, size_of
 from ..limits import MOST_COPIES, check
 from ..nodes import ZERO, Body, Buffer, For, Op, Stmt, Var
 from ..simplify import renew, simplify_body
 from ..target import Target
-from ..walk import breaks, is_static, loops, reads, subexpressions, substitute_in, transform, writes
+from ..walk import breaks, declared, is_static, loops, reads, subexpressions, substitute_in, transform, writes
 from .bind import TILES, is_block, is_concurrent, is_thread, mark, thread_axes
 from .copies import lanes_for
 from .fuse import fuse
@@ -36,7 +36,10 @@ def spread(body: Body, facts: Facts, target: Target, pinned: Collection[Var]) ->
         if isinstance(stmt, For) and stmt.kind == "parallel":
             stmt = _joined(stmt, facts, pinned)
             threaded = any(map(is_thread, loops(stmt.body)))
-            if not any(is_block(loop) or is_thread(loop) for loop in around):
+            sized = (buffer for buffer in declared(stmt.body) if not size_of(buffer.shape))
+            if not is_static(stmt.stop - stmt.start) and any(sized):
+                stmt = replace(stmt, kind="serial")  # there is no telling how many copies of its scratch it would need
+            elif not any(is_block(loop) or is_thread(loop) for loop in around):
                 nested = threaded or any(loop.kind == "parallel" or is_block(loop) for loop in loops(stmt.body))
                 each = (extent_of(stmt) or 0) // 1024 if target.kind == "cpu" else min(256, target.max_threads)
                 inner = "serial" if target.kind == "cpu" else "thread"
