@@ -69,7 +69,7 @@ def privatise(body: Body, facts: Facts, target: Target) -> Body:
         outside = path[: next((n for n, step in enumerate(path) if step is root), len(path))]
         body = replace_statement(body, root, _rewrite(root, loop, found, facts.along(outside), target, var in deferred))
         around = {step.var for step in outside if isinstance(step, For) and step.independent and not step.promised}
-        body = recheck(body, facts, found.reductions, lambda other: other.var in around)  # noqa: B023
+        body = recheck(body, facts, found.reductions | found.scans, lambda other: other.var in around)  # noqa: B023
         body = map_loops(body, facts, lambda other: other.var in around and pending(other), record)  # noqa: B023
     return body
 

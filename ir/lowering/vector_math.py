@@ -83,7 +83,8 @@ class Widener:
             return (stmt,)
         turn = Var("turn")
         value = stmt.start + turn
-        body = (If(stmt.stop <= value, (Break(),)), *substitute_in(stmt.body, {stmt.var: value}))
+        inner = transform(substitute_in(stmt.body, {stmt.var: value}), self.counted)  # whose bounds may now differ too
+        body = (If(stmt.stop <= value, (Break(),)), *inner)
         return loop_over(
             turn, 2**31 - 1 if Facts().interval(stmt.stop - stmt.start)[1] < 2**31 else 2**62, body, independent=False
         )
