@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..analysis.accesses import Access, accesses_to
-from ..build import all_of, guarded, maximum, select
+from ..build import all_of, guarded, maximum, minimum
 from ..errors import Span
 from ..facts import Facts
 from ..linear import Linear, linear
@@ -58,10 +58,11 @@ def alternate(loop: For, facts: Facts, temporary: set[Buffer], doubled: bool) ->
 
     result: Body = ()
     for axis, (low, high) in enumerate(box):  # the borders before and after the box along each axis
-        length, var = simplify(maximum((high - low).expr, 0), facts), cell[axis]
-        edge = (*cell[:axis], select(var < low.expr, var, var + length), *cell[axis + 1 :])
-        shape = (*new.shape[:axis], simplify(new.shape[axis] - length, facts), *new.shape[axis + 1 :])
-        result += renew(_over(cell, shape, (Store(new[edge], old[edge]),), "parallel"))
+        extent, end = new.shape[axis], maximum(high.expr, maximum(low.expr, 0))
+        for start, length in (ZERO, minimum(low.expr, extent)), (end, extent - end):
+            copy = substitute_in((Store(new[cell], old[cell]),), {cell[axis]: cell[axis] + start})
+            shape = (*new.shape[:axis], length, *new.shape[axis + 1 :])
+            result += renew(simplify_body(_over(cell, shape, copy, "parallel"), facts, unwrap=False))
     if doubled:
         first = loop.start + loop.var * 4
         four = two_steps(first, f"{new.name}_between") + rebuffer(two_steps(first + 2, f"{old.name}_between"), swapped)
