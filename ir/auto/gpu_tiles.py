@@ -115,12 +115,17 @@ class GpuTiles:
     def write(self, tiling: Tiling, script: Script) -> None:
         nest, inner, lane = self.nest, tiling.inner, self.axes[0]
         pieces: Pieces = {}
+        paired = self._paired(tiling)
         align_stores(nest, lane, script)
         for var in self.axes[::-1]:
             cells = tiling.cells[var]
             near = 4 if var in tiling.staged.values() and cells % 4 == 0 else tiling.vector if var is lane else cells
-            pieces[var] = script.split(var, v=cells // near, t=tiling.threads[var], i=near)
-        blocks, threads, far, close = ([found[part] for found in pieces.values() if part in found] for part in "btvi")
+            pair = 2 if var is paired else 1
+            pieces[var] = script.split(var, v=cells // near, t=tiling.threads[var] // pair, p=pair, i=near)
+        blocks, threads, far, close = (
+            [found[part] for part in parts for found in pieces.values() if part in found]
+            for parts in ("b", "tp", *"vi")
+        )
         rolled = [loop.var for loop in inner.rolled]
         if tiling.parts > 1:
             whole = 1 if rolled[1:] else tiling.chunk
@@ -152,6 +157,15 @@ class GpuTiles:
             script.mark(parts.get("u"), "unroll")
             for buffer in self._held(tiling, streaming=True):
                 script.stage(buffer, [*parts.values()][-1], "local")
+
+    def _paired(self, tiling: Tiling) -> Var | None:
+        """An axis along which neighbouring lanes differ, ahead of the lanes' own.
+
+        NVIDIA's shared memory serves a vector twice as fast to pairs of lanes, and then both operands have pairs.
+        """
+        lane, *others = (var for var, count in tiling.threads.items() if count > 1 or var is tiling.lane)
+        both = len(others) == 1 and {lane, *others} <= set(tiling.staged.values()) and tiling.threads[lane] >= 4
+        return others[0] if both and self.target.vendor == "nvidia" and tiling.threads[others[0]] % 2 == 0 else None
 
     def _write_chunks(self, tiling: Tiling, script: Script, rolled: list[Var], unrolled: int, pieces: Pieces) -> None:
         parts = script.split(rolled[-1], "o", i=tiling.chunk // unrolled, u=unrolled)
