@@ -289,3 +289,16 @@ def test_sub_groups_scan_their_own_stretches_without_barriers():
     assert stretches and Barrier not in {type(stmt) for stmt in statements(stretches)}
     x = numbers(61)
     check(plan, x, x.cumsum())
+
+
+def test_a_tile_reads_and_checks_its_common_index_once():
+    text = """
+kernel f(X: i32[N, 4], out Y: i32[N, 4]):
+    for i, j in grid(N, 4):
+        Y[i, j] = X[X[X[i, 0], 1], j]
+"""
+    plan = build(text, "b, t = split(i, 4); bind(b, block.x); bind(t, thread.x); vectorize(j)", N=10)
+    (lanes,) = loops(code(plan))
+    assert max(widths(code(plan), "X")) == 4 and not widths(lanes.body, "X")
+    x = np.abs(numbers(10, 4)).astype(np.int32)
+    check(plan, x, x[x[x[:, 0], 1]])

@@ -1,14 +1,30 @@
 """Testing on the device the indices that could not be proved."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from ..analysis.accesses import operand_paths
+from ..analysis.accesses import accesses, operand_paths, placed
 from ..build import all_of, guarded, negate, select, variable, within, zero
-from ..nodes import ONE, ZERO, Body, Buffer, Const, Expr, If, Load, Stmt, Store
+from ..directives.bind import TILES
+from ..facts import extent_of
+from ..nodes import ONE, TRUE, ZERO, Body, Buffer, Const, Expr, For, If, Load, Stmt, Store
 from ..plan import Atomic
 from ..printer import show
 from ..types import I32
-from ..walk import expressions, is_static, loads, map_own, transform, with_operands, writes
+from ..walk import (
+    breaks,
+    declared,
+    expressions,
+    is_static,
+    loads,
+    loops,
+    map_bodies,
+    map_own,
+    replace_expressions,
+    with_operands,
+    writes,
+)
 
 
 @dataclass
@@ -24,12 +40,56 @@ class Faults:
         return Const(list(self.messages).index(span or load) + 1, I32)
 
 
+def _hoisted(body: Body) -> Body:
+    """Makes ahead of a register tile the checked reads that all its cells have in common."""
+
+    def always(expr: Expr) -> Iterator[Expr]:
+        yield expr
+        yield from (x for operand, conditions in operand_paths(expr) if not conditions for x in always(operand))
+
+    result: list[Stmt] = []
+    for stmt in body:
+        if isinstance(stmt, For) and _is_tile(stmt) and not breaks(stmt.body):
+            changing = {*writes((stmt,)), *declared((stmt,)), *(loop.var for loop in loops((stmt,)))}
+            stores = (s for s, path in placed((stmt,)) if isinstance(s, Store | Atomic) and all(map(_is_tile, path)))
+            found = (x for s in stores for e in (*s.target.indices, s.value) for x in always(e))
+            common = [x for x in found if isinstance(x, Load) and x.checked and x.free.isdisjoint(changing)]
+            made = {load: variable(f"{load.buffer.name}_read", load) for load in common}
+            result += (line for _, lines in made.values() for line in lines)
+            (stmt,) = replace_expressions((stmt,), {load: buffer[()] for load, (buffer, _) in made.items()})
+        result.append(map_bodies(stmt, _hoisted))
+    return tuple(result)
+
+
+def _is_tile(step: object) -> bool:
+    return isinstance(step, For) and step.kind in TILES and bool(extent_of(step))
+
+
 def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
     """With `deferred` a thread reports once, at its end, which leaves no branch between its loads."""
+    if not any(access.load.checked for access in accesses(body)):
+        return body
     seen, start = variable("fault", zero(I32))
 
-    def statement(stmt: Stmt) -> Body:
+    def visit(stmts: Body, naming: bool) -> Body:
+        """Within a vector loop, a named index would hide that the lanes share it."""
+        result: list[Stmt] = []
+        for stmt in stmts:
+            inner = naming and not (isinstance(stmt, For) and stmt.kind == "vectorize")
+            result += statement(map_bodies(stmt, partial(visit, naming=inner)), naming)
+        return tuple(result)
+
+    def statement(stmt: Stmt, naming: bool) -> Body:
         tests: list[Stmt] = []
+        names: dict[Expr, Expr] = {}
+
+        def named(name: str, value: Expr) -> Expr:
+            """Each load is then made once, and not under the next one's condition."""
+            if naming and value not in names:
+                buffer, declaration = variable(name, value)
+                names[value] = buffer[()]
+                tests.extend(declaration)
+            return names.get(value, value)
 
         def test(load: Load, conditions: tuple[Expr, ...]) -> Expr:
             valid = within(load.indices, load.buffer.shape)
@@ -49,13 +109,17 @@ def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
             if is_static(expr):
                 return expr
             quiet = len(tests)
-            expr = operands(expr, conditions or ())
+            expr = operands(expr, (TRUE,) if conditions is None else conditions)
             if isinstance(expr, Load) and expr.checked:
-                expr = select(test(expr, conditions or ()), replace(expr, checked=False), zero(expr.dtype))
+                value = select(test(expr, conditions or ()), replace(expr, checked=False), zero(expr.dtype))
+                expr = named(f"{expr.buffer.name}_read", value) if conditions == () and plain else value
             if conditions is None:  # a condition was tested where it stands
                 del tests[quiet:]
             return expr
 
+        plain = isinstance(stmt, Atomic) or (
+            isinstance(stmt, Store) and bool(stmt.target.indices or not isinstance(stmt.value, Load))
+        )
         own = (*expressions(stmt), *([stmt.target] if isinstance(stmt, Store | Atomic) else []))
         if not any(load.checked for expr in own for load in loads(expr)):
             return (stmt,)
@@ -69,7 +133,7 @@ def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
         stmt = replace(stmt, target=replace(target, checked=False), value=value)
         return (*dict.fromkeys(tests), *guarded(valid, (stmt,)))
 
-    body = transform(body, statement)
+    body = visit(_hoisted(body), deferred)
     if seen not in writes(body):
         return body
     return (*start, *body, If(seen[()] > 0, (Atomic(faults.flag[ZERO], "max", seen[()]),)))

@@ -6,9 +6,10 @@ from ..analysis.accesses import map_inside
 from ..build import conjuncts, guarded, maximum, minimum
 from ..facts import Facts, extent_of
 from ..linear import linear
-from ..nodes import ZERO, Body, Const, Expr, For, If, Op, Stmt, Store
+from ..nodes import ZERO, Alloc, Body, Const, Expr, For, If, Op, Stmt, Store
 from ..simplify import divide, renew_buffers, simplify
-from ..walk import expressions, is_static, replace_expressions, statements, subexpressions, substitute
+from ..walk import declared, expressions, is_static, replace_expressions, statements, subexpressions, substitute, writes
+from .collectives import communicates
 
 
 def hoist_guards(body: Body, facts: Facts) -> Body:
@@ -18,6 +19,8 @@ def hoist_guards(body: Body, facts: Facts) -> Body:
         stmt = map_inside(stmt, facts, hoist_guards)
         if isinstance(stmt, For) and stmt.kind == "vectorize":
             stmt = _same_for_all_lanes(stmt, facts)
+        if isinstance(stmt, For):
+            stmt = replace(stmt, body=_around_its_inputs(stmt))
         match stmt:
             case For(var, body=(If(condition, yes, no),)) if is_static(condition) and var not in condition.free:
                 both = (replace(stmt, body=yes),), renew_buffers((replace(stmt, body=no),)) if no else ()
@@ -40,6 +43,16 @@ def hoist_guards(body: Body, facts: Facts) -> Body:
             case _:
                 result.append(stmt)
     return tuple(result)
+
+
+def _around_its_inputs(loop: For) -> Body:
+    """A guard that does not change in a loop also takes in the copies before it, if nothing else needs those."""
+    match loop.body:
+        case (*start, If(condition, yes, ())) if start and is_static(condition) and loop.var not in condition.free:
+            copies = all(isinstance(stmt, Alloc | For | Store) for stmt in statements(start))
+            if copies and writes(start) <= declared(start) and not communicates(replace(loop, body=tuple(start))):
+                return (If(condition, (*start, *yes)),)
+    return loop.body
 
 
 def _only_constants(body: list[Stmt]) -> bool:

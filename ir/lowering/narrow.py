@@ -113,7 +113,9 @@ def narrow(body: Body, facts: Facts, widths: Widths) -> tuple[Body, dict[Var, Va
                 return names.get(expr, expr)
             case Const(int(number)) if wide and (low_bits or abs(number) <= LIMIT):
                 return Const((number + 2**31) % 2**32 - 2**31, I32)
-            case Load(indices=(index,)) if widths.target.kind == "cpu" and index.dtype == I64:
+            case Load(buffer, (Op("add" | "sub" | "mul") as index,)) if (
+                widths.target.kind == "cpu" and buffer.scope != "local" and index.dtype == I64
+            ):
                 return with_operands(expr, (offset(index, here),))
             case Load():
                 short = bool(expr.indices) and widths.fits(product(expr.buffer.shape), here)
