@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from ..analysis.accesses import accesses, map_inside, map_loops, of_kind, placed
+from ..analysis.classes import classify
 from ..facts import Facts, extent_of, size_of
 from ..limits import MOST_COPIES, check
 from ..nodes import ZERO, Body, Buffer, For, Op, Stmt, Var
@@ -37,8 +38,8 @@ def spread(body: Body, facts: Facts, target: Target, pinned: Collection[Var]) ->
             stmt = _joined(stmt, facts, pinned)
             threaded = any(map(is_thread, loops(stmt.body)))
             sized = (buffer for buffer in declared(stmt.body) if not size_of(buffer.shape))
-            if not is_static(stmt.stop - stmt.start) and any(sized):
-                stmt = replace(stmt, kind="serial")  # there is no telling how many copies of its scratch it would need
+            if not is_static(stmt.stop - stmt.start) and (any(sized) or classify(stmt, facts).scans):
+                stmt = replace(stmt, kind="serial")  # there is no telling how much scratch it would need
             elif not any(is_block(loop) or is_thread(loop) for loop in around):
                 nested = threaded or any(loop.kind == "parallel" or is_block(loop) for loop in loops(stmt.body))
                 each = (extent_of(stmt) or 0) // 1024 if target.kind == "cpu" else min(256, target.max_threads)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial, reduce
+from math import inf
 
 from ..analysis.accesses import accesses, nest, placed
 from ..facts import extent_of, size_of
@@ -26,18 +27,32 @@ MOST_COPIES = 256  # of the statements in a loop
 def unroll_for_registers(body: Body) -> Body:
     """Unrolls the short loops that index a thread's small arrays."""
 
-    def copies(stmt: Stmt) -> float:
-        times = 1 if not isinstance(stmt, For) or stmt.kind == "vectorize" else (extent_of(stmt) or float("inf"))
-        return times * sum(copies(inner) for part in bodies(stmt) for inner in part) if bodies(stmt) else 1
-
     def visit(stmt: Stmt) -> Body:
-        if isinstance(stmt, For) and stmt.kind == "serial" and copies(stmt) <= MOST_COPIES and not breaks(stmt.body):
-            small = accesses(stmt.body, lambda b: b.scope == "local" and 1 < (size_of(b.shape) or 0) <= LARGEST_ARRAY)
-            if any(stmt.var in access.load.free for access in small):
-                return (replace(stmt, kind="unroll"),)
+        if isinstance(stmt, For) and stmt.kind == "serial" and _copies(stmt) <= MOST_COPIES and not breaks(stmt.body):
+            return (replace(stmt, kind="unroll") if _indexes_registers(stmt) else stmt,)
         return (stmt,)
 
     return transform(body, visit)
+
+
+def roll_up(tile: Stmt) -> Body:
+    """A long stretch that seldom runs is quicker to compile with only the unrolling that its registers need."""
+
+    def visit(stmt: Stmt) -> Body:
+        spare = isinstance(stmt, For) and stmt.kind == "unroll" and not _indexes_registers(stmt)
+        return (replace(stmt, kind="serial") if isinstance(stmt, For) and spare else stmt,)
+
+    return transform((tile,), visit) if MOST_COPIES < _copies(tile) < inf else (tile,)
+
+
+def _copies(stmt: Stmt) -> float:
+    times = 1 if not isinstance(stmt, For) or stmt.kind == "vectorize" else (extent_of(stmt) or inf)
+    return times * sum(_copies(inner) for part in bodies(stmt) for inner in part) if bodies(stmt) else 1
+
+
+def _indexes_registers(loop: For) -> bool:
+    small = accesses(loop.body, lambda b: b.scope == "local" and 1 < (size_of(b.shape) or 0) <= LARGEST_ARRAY)
+    return any(loop.var in access.load.free for access in small)
 
 
 def regroup_sums(body: Body, tile: tuple[Var, ...] = (), everywhere: frozenset[object] = frozenset()) -> Body:

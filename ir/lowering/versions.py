@@ -13,6 +13,7 @@ from ..target import Target
 from ..walk import is_static, replace_expressions
 from .collectives import communicates
 from .guards import hoist_guards, static_tests
+from .registers import roll_up
 
 HALO = 16  # how far an index may leave its range, for wrapping around to count as rare
 
@@ -26,7 +27,7 @@ def version(body: Body, facts: Facts, target: Target, clamps: list[Expr]) -> Bod
                 full = simplify(all_of(condition for _, condition in sure.values()), here)
                 fast = simplify_body(replace_expressions((stmt,), {old: new for old, (new, _) in sure.items()}), here)
                 slow = visit(
-                    renew_buffers((stmt,)),
+                    renew_buffers(roll_up(stmt) if target.kind == "cpu" else (stmt,)),
                     here,
                     ("vectorize",) if stmt.kind != "vectorize" and target.kind == "cpu" else (),
                 )
