@@ -73,6 +73,22 @@ def test_the_iterations_that_pad_adds_do_nothing(target, early):
         check(plan, x, 2 * x * (np.arange(n) > 0), N=n)
 
 
+REVERSED = """
+kernel f(X: f32[8, 4], out Y: f32[8, 4]):
+    for row, i in grid(8, 4):
+        r = 0
+        for bit in range(2):
+            r = 2 * r + (i >> bit) % 2
+        Y[row, i] = X[row, r]
+"""
+
+
+def test_what_every_lane_would_compute_alike_is_computed_once():
+    plan = build(REVERSED, "vectorize(row)", CPU)
+    assert set(widths(code(plan), "r")) == {1}
+    check(plan, x := numbers(8, 4), x[:, [0, 2, 1, 3]])
+
+
 FROM_DATA = """
 kernel f(X: i32[N], out Y: f32[N]):
     for j in range(N):

@@ -60,7 +60,13 @@ USAGE = {
     "compute_at": "compute_at(T, io)",
     "tensorize": "tensorize(ii, ji, ki)",
 }
-ARRANGING = ("reorder", "distribute", "merge", "alternate")  # while only these have run, zeros are still implicit
+ARRANGING = (
+    "reorder",
+    "distribute",
+    "merge",
+    "skew",
+    "alternate",
+)  # while only these have run, zeros are still implicit
 
 
 @dataclass

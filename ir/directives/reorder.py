@@ -8,9 +8,9 @@ from ..analysis.classes import commutes
 from ..analysis.dependence import conflicts
 from ..build import guarded, within
 from ..facts import Facts, bounds, extreme
-from ..nodes import Body, Expr, For, Var
+from ..nodes import Body, Break, Buffer, Expr, For, Var, While
 from ..simplify import holds, simplify
-from ..walk import breaks, is_static, loads, loops, writes
+from ..walk import breaks, declared, is_static, loads, loops, statements, uses, writes
 from .distribute import Piece, distribute
 from .refusal import Dependence, Refusal
 
@@ -50,6 +50,8 @@ def sink(loop: For, facts: Facts, past: Callable[[For], bool], as_far_as_possibl
     """Moves a loop inward until no `past` loop is inside it."""
     if not any(map(past, loops(loop.body))):
         return (loop,)
+    if common := _common_start(loop):
+        return (*common, *sink(replace(loop, body=loop.body[len(common) :]), facts, past, as_far_as_possible))
     result, pieces = distribute(loop, facts, past)
     for piece in pieces:
         if piece.alone is None:
@@ -65,6 +67,16 @@ def sink(loop: For, facts: Facts, past: Callable[[For], bool], as_far_as_possibl
         body = sink(inner, facts.along([*outside, outer]), past, as_far_as_possible)
         result += guarded(outside, (replace(outer, body=body),))
     return result
+
+
+def _common_start(loop: For) -> Body:
+    """The first statements of a body, if they end in a loop that works out the same variables in every iteration."""
+    end = next((n + 1 for n, stmt in enumerate(loop.body) if isinstance(stmt, For)), len(loop.body))
+    start, rest = loop.body[:end], loop.body[end:]
+    own = declared(start)
+    closed = all(symbol in own if isinstance(symbol, Buffer) else symbol is not loop.var for symbol in uses(start))
+    plain = not any(isinstance(stmt, While | Break) for stmt in statements(start)) and not any(b.shape for b in own)
+    return start if rest and closed and plain and own.isdisjoint(writes(rest)) else ()
 
 
 def lift(piece: Piece, facts: Facts) -> tuple[list[Expr], For, Body]:
