@@ -38,8 +38,8 @@ class Engine:
 
     def _copies(self, nest: Stmt, facts: Facts) -> Body:
         """One for each panel of a tile, if the loops fill a turn of it with a box of a tensor and zeros outside."""
-        *_, store = accesses((nest,))
-        if not isinstance(store.stmt, Store) or not (tile := self.tiles.get(store.buffer)):
+        store = next((access for access in accesses((nest,)) if access.write), None)
+        if not store or not isinstance(store.stmt, Store) or not (tile := self.tiles.get(store.buffer)):
             return ()
         factor, inside = Factor.of(store.stmt.value), facts.along(store.loops)
         source, moving = factor.value, {loop.var for loop in store.loops}
@@ -55,8 +55,8 @@ class Engine:
         if (
             left
             or box[-1] != extents[-1]
-            or max(box[:-1]) > LONGEST
             or prod(box[:-1]) % (LINE // CHUNK)  # the swizzle's period
+            or max(box[:-1]) > LONGEST
             or linear(corner[-1]).alignment * source.dtype.bytes % CHUNK
             or not all(start.free.isdisjoint(moving) and self.widths.fits(start, facts) for start in (turn, *corner))
             or not all(factor.pads(guard, inside) for guard in factor.guards)
