@@ -318,3 +318,10 @@ kernel f(X: i32[N, 4], out Y: i32[N, 4]):
     assert max(widths(code(plan), "X")) == 4 and not widths(lanes.body, "X")
     x = np.abs(numbers(10, 4)).astype(np.int32)
     check(plan, x, x[x[x[:, 0], 1]])
+
+
+def test_a_register_tile_does_not_span_a_small_batch():
+    text = "kernel f(A: f32[4, N, N], out C: f32[4, N, N]):\n    for b, i, j, k in grid(4, N, N, N):\n"
+    kernel = driver.prove(dsl.parse(text + "        C[b, i, j] += A[b, i, k] * A[b, k, j]\n").kernels["f"])
+    scheduled = driver.build(kernel, GPU, driver.Sizes({"N": 512}), None).scheduled
+    assert {loop.kind[:5] for loop in loops(scheduled.body) if loop.var.name.startswith("b")} == {"block"}

@@ -17,6 +17,7 @@ from .tiles import LONGEST_UNROLLED, Inner, accumulated, align_stores, arithmeti
 
 MOST_HELD = 100  # elements of one tensor in a thread's registers
 SHORT = 4  # iterations of an axis that every thread takes whole
+FAR = 256  # elements between iterations that have nothing to share
 Pieces = dict[Var, dict[str, Var]]
 
 
@@ -34,7 +35,9 @@ class GpuTiles:
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.target = nest, target
         plenty = nest.points >= target.units * 2048
-        self.short = [x.var for x in nest.axes if plenty and 0 < (nest.exact(x) or 0) <= SHORT and nest.regular]
+        batch = [x for x in nest.axes if nest.hot and all(abs(ref.strides[x.var]) > FAR for ref in nest.references)]
+        few = (x for x in nest.axes if 0 < (nest.exact(x) or 0) <= SHORT and x not in batch)
+        self.short = [x.var for x in few if plenty and nest.regular]
         self.loops = sorted(nest.axes, key=lambda loop: loop.var in self.short)
         self.axes = [loop.var for loop in self.loops]
         self.inners = [Inner.of(nest, depth) for depth in range(len(unrollable(nest)) + 1)]
