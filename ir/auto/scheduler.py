@@ -74,7 +74,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
         ordered.wavefronts,
         ordered.steps_outside,
     )
-    if arranged.outside:
+    if arranged.outside or any(directive.name == "split" for directive in arranged.directives):
         arranged.arrange(bands.moves)
     arranged.arrange(ordered.seesaws)
     arranged.state.make_zeros_explicit()
