@@ -325,3 +325,12 @@ def test_a_register_tile_does_not_span_a_small_batch():
     kernel = driver.prove(dsl.parse(text + "        C[b, i, j] += A[b, i, k] * A[b, k, j]\n").kernels["f"])
     scheduled = driver.build(kernel, GPU, driver.Sizes({"N": 512}), None).scheduled
     assert {loop.kind[:5] for loop in loops(scheduled.body) if loop.var.name.startswith("b")} == {"block"}
+
+
+@pytest.mark.parametrize(("rows", "launches"), [("3", 2), ("2", 3)])
+def test_a_combine_that_meets_every_element_needs_no_zeros(rows, launches):
+    text = f"kernel f(X: f32[3, N], out Y: f32[3]):\n    for r, i in grid({rows}, N):\n        Y[r] += X[r, i]"
+    plan = build(text, "distribute(r); b, t = split(i, 4); bind(r, block.y); bind(b, block.x); bind(t, thread.x)", N=10)
+    assert len(plan.steps) == launches
+    x = numbers(3, 10)
+    check(plan, x, x.sum(1) * (np.arange(3) < int(rows)))

@@ -11,6 +11,7 @@ from ..walk import declared, writes
 from .background import bracket_copies
 from .blocks import conditions_inside_blocks, gather_blocks, threads_inside_blocks
 from .collectives import across_lanes
+from .constants import forward_constants
 from .host import Host
 from .matrices import use_matrix_units
 from .narrow import narrow_variables
@@ -42,6 +43,7 @@ def lower(kernel: Kernel, target: Target) -> Plan:
         )
     body = gather_blocks(remove_dead(renew_buffers(_without_tail(body))), facts)
     body = conditions_inside_blocks(body)
+    body = remove_dead(forward_constants(body, facts))
     host = Host(kernel, target, widths)
     steps = host.steps(body, facts)
     return Plan(
