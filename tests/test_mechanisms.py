@@ -320,6 +320,29 @@ kernel f(X: i32[N, 4], out Y: i32[N, 4]):
     check(plan, x, x[x[x[:, 0], 1]])
 
 
+def test_a_tile_makes_no_read_that_a_break_skips():
+    text = """
+kernel f(X: i32[N], out Y: i32[N, 2, 2]):
+    for i, a in grid(N, 2):
+        for b in range(2):
+            if X[i] < 0:
+                break
+            Y[i, a, b] = X[X[i]]
+"""
+    x = np.array([2, -1, 0], np.int32)
+    check(build(text, "unroll(a); unroll(b)", N=3), x, np.where(x < 0, 0, x[x]).repeat(4).reshape(3, 2, 2))
+
+
+def test_a_copy_of_flags_gives_back_only_those_that_it_covers():
+    text = """
+kernel f(X: f32[3], out Y: bool[16]):
+    for b, i in grid(3, 8):
+        if i < 4:
+            Y[4 * b + i] = True
+"""
+    check(build(text, "bind(b, block.x); stage(Y, b, local)"), numbers(3), np.arange(16) < 12)
+
+
 def test_a_register_tile_does_not_span_a_small_batch():
     text = "kernel f(A: f32[4, N, N], out C: f32[4, N, N]):\n    for b, i, j, k in grid(4, N, N, N):\n"
     kernel = driver.prove(dsl.parse(text + "        C[b, i, j] += A[b, i, k] * A[b, k, j]\n").kernels["f"])

@@ -145,6 +145,13 @@ def test_nests_over_the_same_rows_are_one_launch_with_no_scratch(target):
     check(STAGES, compiled, X=numbers(5, 9))
 
 
+CHOSEN_FLAGS = """
+kernel f(out Y: bool[H + 1, W + 1]):
+    for y, x in grid(H, W):
+        Y[y + i32(Y[y, x + 1]), x] = True
+"""
+
+
 @pytest.mark.parametrize(
     ("text", "directive", "message"),
     [
@@ -154,8 +161,9 @@ def test_nests_over_the_same_rows_are_one_launch_with_no_scratch(target):
         (WAVEFRONT.format(reach=1), "skew(x, y, 1)", "must be inside the first"),
         (STAGES.replace("X[r, c] - top[r]", "top[R - 1 - r]"), "merge(r[0], r[1])", "cannot merge r and r"),
         (STAGES, "merge(r[0], r[2])", "must come right after the first"),
+        (CHOSEN_FLAGS, "reorder(x, y)", "cannot move y inside x"),
     ],
-    ids=["segments", "claim", "skew", "unnested", "merge", "apart"],
+    ids=["segments", "claim", "skew", "unnested", "merge", "apart", "flags"],
 )
 def test_refusals(text, directive, message):
     with pytest.raises(tkc.CompileError, match=message):

@@ -101,9 +101,11 @@ def reduction_in(stmt: Stmt) -> Reduction | None:
 
 def _update(store: Store) -> Update | None:
     cell, value = store.target, store.value
+    if any(cell.buffer in index.free for index in cell.indices):
+        return None
     if value in (TRUE, FALSE):  # a flag that is only ever raised, or only lowered
         return Update("or" if value == TRUE else "and", (cell,), (value,))
-    if cell.buffer not in value.free or any(cell.buffer in index.free for index in cell.indices):
+    if cell.buffer not in value.free:
         return None
     if isinstance(value, Op) and value.op == "cast" and value.args[0].dtype.is_float == cell.dtype.is_float:
         value = value.args[0]

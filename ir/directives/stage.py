@@ -144,7 +144,7 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
         before = copy(lambda cell, element, valid: guarded([valid], recipe(cell, element.indices)), inside)
     elif isinstance(update, Update):
         before = copy(lambda cell, *_: each_replica(cell, lambda one: (Store(one, update.identity[0]),)), inside)
-        after = copy(lambda cell, element, valid: guarded([valid], merged(update, element, cell)), changed)
+        after = copy(lambda cell, element, valid: guarded([valid], merged(update, element, cell)), covered or changed)
     else:
         if covered is None and not _starts_afresh(region, buffer, moved, layout, facts):
             before = copy(

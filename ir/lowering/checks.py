@@ -49,7 +49,7 @@ def _hoisted(body: Body) -> Body:
 
     result: list[Stmt] = []
     for stmt in body:
-        if isinstance(stmt, For) and _is_tile(stmt) and not breaks(stmt.body):
+        if isinstance(stmt, For) and _is_tile(stmt):
             changing = {*writes((stmt,)), *declared((stmt,)), *(loop.var for loop in loops((stmt,)))}
             stores = (s for s, path in placed((stmt,)) if isinstance(s, Store | Atomic) and all(map(_is_tile, path)))
             found = (x for s in stores for e in (*s.target.indices, s.value) for x in always(e))
@@ -62,7 +62,7 @@ def _hoisted(body: Body) -> Body:
 
 
 def _is_tile(step: object) -> bool:
-    return isinstance(step, For) and step.kind in TILES and bool(extent_of(step))
+    return isinstance(step, For) and step.kind in TILES and bool(extent_of(step)) and not breaks(step.body)
 
 
 def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
