@@ -80,6 +80,27 @@ def test_a_few_large_problems_take_their_steps_on_the_host():
     check(BUTTERFLIES, compiled, X=numbers(2, 16))
 
 
+WORKSPACE = """
+kernel f(X: f32[R, N], out Y: f32[R]):
+    W: f32[N, N]
+    for r in range(R):
+        for i, j in grid(N, N):
+            W[i, j] = X[r, i] * X[r, j]
+        for i in range(N):
+            W[i, i] += 1
+        for i, j in grid(N, N):
+            Y[r] += W[j, i] * W[i, N - 1 - j]
+"""
+
+
+@pytest.mark.parametrize(("target", "side"), [(GPU, 10_000), (CPU, 10_000), (GPU, 15_000)], ids=["gpu", "cpu", "one"])
+def test_a_workspace_is_not_copied_for_more_iterations_than_memory_holds(target, side):
+    compiled = build(WORKSPACE, target, R=100_000, N=side)
+    values = {var: {"R": 100_000, "N": side}[var.name] for var in compiled.plan.sizes}
+    assert all(4 * np.prod([evaluate(n, values) for n in b.shape]) <= 1 << 30 for b in compiled.plan.scratch)
+    check(WORKSPACE, compiled, X=numbers(3, 2))
+
+
 WAVEFRONT = """
 kernel f(X: f32[H, W], out Y: f32[H + 1, W + 2]):
     for y, x in grid(H, W):

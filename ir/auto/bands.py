@@ -117,6 +117,13 @@ class Bands:
                         case Op("floordiv", (whole, Const(int(by)))) if whole is loop.var and by > 1:
                             yield Move("split", (loop.var, by), frees=1, write=partial(_divide, loop.var, by))
 
+    def portions(self) -> Iterator[Move]:
+        """A band whose points' own arrays would fill the device is launched a part at a time."""
+        for loop, around in self.arranged.free_loops():
+            nest = Nest.of(loop, self.facts.along(around), self.sizes)
+            if nest.overflows and (extent := int(min(nest.room * nest.trips(loop) // nest.points, 1 << 24))) > 1:
+                yield Move("split", (loop.var, extent), write=partial(_divide, loop.var, 1 << extent.bit_length() - 1))
+
     def _fills_few_bins(self, nested: list[For], around: list[For]) -> bool:
         """Whether rows are scattered into so few elements that a block should have its own, as for a histogram."""
         loop = nested[0]

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
-from math import prod
+from math import inf, prod
 
 from ..analysis.accesses import Access, accesses, placed
 from ..analysis.classes import LoopClass, classify
-from ..build import conjuncts
+from ..build import conjuncts, product
 from ..facts import Facts
 from ..linear import linear
 from ..nodes import Body, Buffer, Expr, For, If, Op, Stmt, Var, While
@@ -20,6 +20,8 @@ from ..walk import breaks, declared, expressions, is_static, loops, statements, 
 from .estimates import TYPICAL_TRIPS, Estimates
 from .references import Influences, Reference, reference
 
+ON_CHIP = 16 << 10  # bytes of an array that needs no global memory
+MOST_SCRATCH = 1 << 30  # bytes of the other arrays in one launch
 COSTS = {
     "div": 8,
     "sqrt": 8,
@@ -92,6 +94,17 @@ class Nest:
     @cached_property
     def points(self) -> int:
         return prod(map(self.trips, self.band))
+
+    @cached_property
+    def room(self) -> float:
+        """How many of the band's points can have their own arrays at one time."""
+        sizes = ((self.sizes.count(b) * b.dtype.bytes, self.sizes.exact(product(b.shape))) for b in declared(self.body))
+        each = sum(size for size, exact in sizes if exact is None or size > ON_CHIP)
+        return MOST_SCRATCH // each if each else inf
+
+    @property
+    def overflows(self) -> bool:
+        return bool(self.band) and self.band[0].kind == "serial" and self.points > max(self.room, 1)
 
     def loop_class(self, loop: For) -> LoopClass:
         path = next(path for stmt, path in placed(self.body) if stmt is loop)

@@ -40,6 +40,7 @@ def proposals(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[tuple[Di
     arranged = _arranged(kernel, target, sizes)
     fusion = Fusion(arranged)
     fusion.choose()
+    arranged.arrange(Bands(arranged).portions)
     body = arranged.state.body
     nests = [
         nest
@@ -96,11 +97,15 @@ def _nests(body: Body, facts: Facts, sizes: Estimates, target: Target) -> Iterat
         if bound_by_hand(stmt) or not any(loop.span for loop in loops([stmt])):
             continue
         nest = Nest.of(stmt, facts, sizes).widened(target) if isinstance(stmt, For | While) else None
-        if nest and (nest.band or not _on_host(stmt, nest, target)):
+        if nest and not (_in_portions(nest, target) if nest.band else _on_host(stmt, nest, target)):
             yield nest
         else:
             for step, inner in branches(stmt):
                 yield from _nests(inner, facts.along([step]), sizes, target)
+
+
+def _in_portions(nest: Nest, target: Target) -> bool:
+    return nest.overflows and not MatrixRows.of(nest, target)
 
 
 def _on_host(stmt: Stmt, nest: Nest, target: Target) -> bool:
