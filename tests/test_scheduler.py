@@ -10,7 +10,10 @@ import tkc
 from tkc import dsl
 from tkc.codegen.targets import target_for
 from tkc.ir import driver
+from tkc.ir.analysis.accesses import accesses
+from tkc.ir.analysis.polyhedra import System
 from tkc.ir.evaluate import evaluate
+from tkc.ir.facts import Facts
 from tkc.ir.nodes import For
 from tkc.ir.plan import Launch, Read
 from tkc.ir.walk import statements
@@ -78,6 +81,27 @@ def test_a_few_large_problems_take_their_steps_on_the_host():
     assert isinstance(compiled.plan.steps[-1], For)
     assert not any(isinstance(step, Read) for step in statements(compiled.plan.steps))
     check(BUTTERFLIES, compiled, X=numbers(2, 16))
+
+
+def test_nested_loops_over_exponents_are_not_all_written_out():
+    text = """
+kernel f(inout X: f32[B, 64]):
+    for r, a, b, c in grid(B, 12, 12, 12):
+        for i in range(32):
+            X[r, i] += X[r, 32 + ((i >> a) + (i << b) + (7 << c)) % 32]
+        for i in range(32):
+            X[r, 32 + i] = X[r, i]
+"""
+    directives = next(driver.candidates(proved(text), CPU, driver.Sizes(hints={"B": 1 << 16})))
+    assert [str(directive) for directive in directives if directive.name == "unroll"] == ["unroll(c)"]
+
+
+def test_many_xors_do_not_exhaust_a_question_to_isl():
+    guard = " and ".join(f"i ^ {mask} < N" for mask in range(1, 17))
+    kernel = proved(f"kernel f(out Y: f32[N]):\n    for i in range(N):\n        if {guard}:\n            Y[i] = 1")
+    system = System(Facts.of(kernel))
+    system.enter(accesses(kernel.body)[0].path)
+    assert system.points().n_basic_set() == 1
 
 
 WORKSPACE = """

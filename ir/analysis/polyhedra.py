@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 COMPARISONS = {"lt": "<", "le": "<=", "eq": "=", "ne": "!="}
 MOST_OPERATIONS = 400_000  # for one question to isl
+MOST_XORS = 4  # in one question, for them to be related to each other: each pair multiplies the cases
 OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "minus": "neg", "min": "min", "max": "max", "eq": "eq"}
 OPERATORS |= {"le": "le", "lt": "lt", "and_": "and", "and_then": "and", "or_": "or", "or_else": "or"}
 OPERATORS |= dict.fromkeys(("div", "fdiv_q", "pdiv_q"), "floordiv") | dict.fromkeys(("pdiv_r", "zdiv_r"), "mod")
@@ -33,6 +34,7 @@ class System:
     constraints: list[str] = field(default_factory=list)
     unknowns: dict[object, str] = field(default_factory=dict)  # by the atom and the variables that it is made of
     flips: list[tuple[str, str, str]] = field(default_factory=list)  # `a ^ mask`, `a` and `mask`
+    pairings: list[str] = field(default_factory=list)  # what follows from those
     exact: bool = True
 
     def fresh(self) -> str:
@@ -104,8 +106,8 @@ class System:
         """A mask pairs numbers off: `a ^ m` is `b ^ m` only if `a` is `b`, and is `b` just if `b ^ m` is `a`."""
         for a, mask in () if (name, x, y) in self.flips else ((x, y), (y, x)):
             for other, b, _ in (flip for flip in self.flips if flip[2] == mask):
-                self.constraints.append(f"({name} != {other} or {a} = {b})")
-                self.constraints.append(f"(({name} = {b} and {other} = {a}) or ({name} != {b} and {other} != {a}))")
+                self.pairings.append(f"({name} != {other} or {a} = {b})")
+                self.pairings.append(f"(({name} = {b} and {other} = {a}) or ({name} != {b} and {other} != {a}))")
             self.flips.append((name, a, mask))
         return name
 
@@ -140,7 +142,8 @@ class System:
 
         islpy.DEFAULT_CONTEXT.set_max_operations(MOST_OPERATIONS)
         islpy.DEFAULT_CONTEXT.reset_operations()
-        formula = " and ".join([*self.constraints, *extra]) or "0 = 0"
+        pairings = self.pairings if len(self.flips) <= 2 * MOST_XORS else []
+        formula = " and ".join([*self.constraints, *pairings, *extra]) or "0 = 0"
         return islpy.Set(
             f"[{', '.join(self.parameters.values())}] -> {{ [{', '.join([*first, *self.variables])}] : {formula} }}"
         )

@@ -9,12 +9,13 @@ from ..build import product
 from ..directives.settle import MOST_WRITTEN_OUT, is_exponent
 from ..nodes import Alloc, Buffer, Expr, For, Stmt, Var, While
 from ..target import Target
-from ..walk import bodies, declared, statements, writes
+from ..walk import bodies, declared, loops, statements, writes
 from .estimates import TYPICAL_TRIPS
 from .nest import Nest
 from .script import Script
 
 REUSE = 3  # accesses to each element that pay for a copy
+MOST_COPIES = 128  # of a statement in nested loops over exponents, which bounds the time to compile them
 
 
 class Steps:
@@ -71,6 +72,11 @@ class Steps:
         return [self.bytes(s.buffer) for s in statements(self.nest.body) if isinstance(s, Alloc) and s.buffer.shape]
 
     def unroll_exponents(self, script: Script, taken: Collection[Var] = ()) -> None:
-        for loop in (loop for loop in self.ordered if isinstance(loop, For) and loop.var not in taken):
-            if loop.kind == "serial" and 0 < (self.nest.exact(loop) or 0) <= MOST_WRITTEN_OUT and is_exponent(loop):
-                script.add("unroll", loop.var)
+        copies: dict[Var, int] = {}  # that unrolling makes of the innermost statements of each loop
+        for loop in (loop for loop in self.ordered[::-1] if isinstance(loop, For) and loop.var not in taken):
+            extent = self.nest.exact(loop) or 0
+            made = extent * max((copies.get(inner.var, 1) for inner in loops(loop.body)), default=1)
+            if loop.kind == "serial" and 0 < extent <= MOST_WRITTEN_OUT and made <= MOST_COPIES and is_exponent(loop):
+                copies[loop.var] = made
+        for var in reversed(copies):
+            script.add("unroll", var)
