@@ -357,3 +357,14 @@ def test_a_combine_that_meets_every_element_needs_no_zeros(rows, launches):
     assert len(plan.steps) == launches
     x = numbers(3, 10)
     check(plan, x, x.sum(1) * (np.arange(3) < int(rows)))
+
+
+def test_an_nvidia_gpu_scans_in_one_pass():
+    text = (
+        "kernel f(X: f32[N], out Y: f32[N]):\n    s = 0.0\n    for i in range(N):\n        s += X[i]\n        Y[i] = s"
+    )
+    threads = "b, w, u, t = split(i, 2, 2, 32); bind(b, block.x); bind(w, thread.y); bind(t, thread.x); unroll(u)"
+    plan = build(text, threads, Target("cuda", arch="sm_90", vendor="nvidia", subgroup=32), N=8400)
+    assert len(plan.functions) == 1 and "volatile" in emit(plan).text
+    x = numbers(8400)
+    check(plan, x, x.cumsum())
