@@ -12,7 +12,7 @@ from .script import Script
 from .search import Point, ladder, ranked
 from .tiles import Inner, accumulated, align_stores, arithmetic, border_share, unrollable
 
-SECOND_LEVEL = 600 << 10  # bytes of cache that a panel may fill
+FIRST_LEVEL, SECOND_LEVEL = 24 << 10, 600 << 10  # bytes of each cache that an operand may fill
 LEAST_REUSE = 12  # tiles that read an element, for packing to pay
 TASK = 20_000  # operations, below which starting a block is felt
 STRETCH = 256  # elements that a block takes along each row that it transposes
@@ -98,7 +98,7 @@ class CpuTiles:
                 operands.append(ref.footprint(vectors)[0])
                 panel = elements * ref.bytes * inner.repeats(ref)
                 resident = stride and panel <= SECOND_LEVEL
-                streamed += panel * (0 if nest.traffic(ref) < 24 << 10 else 1 / 36 if resident else 1 / 9)
+                streamed += panel * (0 if nest.traffic(ref) < FIRST_LEVEL else 1 / 36 if resident else 1 / 9)
                 loading += inner.repeats(ref) * max(elements / run - 8, 0) * (not packed)  # rows that share a cache set
             elif packed and count <= available / 4:
                 operands += [count] * 2
@@ -121,7 +121,8 @@ class CpuTiles:
         latency = 4 * prod(map(nest.trips, nest.hot)) if inner.long else 0
         time = (max(work / 2, latency) ** 4 + (loading / 2) ** 4 + streamed**4) ** 0.25 + spilled + turns / 2 + 3
         tiles = prod(ceil(nest.trips(var) / cells[var]) for var in self.axes)
-        return float(time * ceil(tiles / self.target.units) * (1 + stretch / LONGEST_BODY / 10))
+        apart = sum(n for n, var in enumerate(self.axes) if vectors[var] > 1)  # nearer axes share more of the cache
+        return float(time * ceil(tiles / self.target.units) * (1 + stretch / LONGEST_BODY / 10 + apart / 200))
 
     def _interleaves(self, ref: Reference, vectors: dict[Var, int]) -> bool:
         """Whether a tile walks along several rows of one page, and so back and forth in it."""
@@ -134,9 +135,8 @@ class CpuTiles:
         cells = vectors | {lane: vectors[lane] * self.lanes}
         places = {ref: place for ref in nest.references if (place := self.placement(ref, cells, inner))}
         order = self.axes[::-1]
-        if any(
-            inner.streams(ref) and ref.strides[lane] and 0 in map(ref.strides.get, self.axes) for ref in nest.references
-        ):
+        large = (ref for ref in nest.references if nest.traffic(ref) >= FIRST_LEVEL)
+        if any(inner.streams(ref) and ref.strides[lane] and 0 in map(ref.strides.get, self.axes) for ref in large):
             order = [lane, *order[:-1]]  # the other loops pass over one panel, which stays in the cache
         across = [ref for ref in nest.references if not ref.loops and abs(ref.strides[lane]) >= STRETCH]
         if turned := next((var for ref in across for var in order if ref.strides[var] == 1), None):
