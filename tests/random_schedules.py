@@ -107,6 +107,15 @@ class Author:
             case "claim" | "segments" as directive if names:
                 self.add(directive, self.pick(names))
 
+    def merge(self):
+        """Two loops in a row with one range, at any depth. Few kernels have them until a loop is distributed."""
+        if chain := self.chain():
+            self.add("distribute", self.name(self.pick(chain).var))
+        bodies = (self.state.body, *(loop.body for loop in loops(self.state.body)))
+        pairs = (pair for body in bodies for pair in pairwise(s for s in body if isinstance(s, For)))
+        if alike := [(a, b) for a, b in pairs if (a.start, a.stop) == (b.start, b.stop)]:
+            self.add("merge", *(self.name(loop.var) for loop in self.pick(alike)))
+
     def tiles(self, gpu):
         """What a person would write: blocks, threads and a register tile, around a staged loop."""
         chain = self.chain()
@@ -150,8 +159,10 @@ class Author:
 
 def draw_schedule(random, kernel, target):
     author = Author(aside := Random(str(random.getstate())), kernel, target)  # so that other draws stay as they are
-    if aside.random() < 0.2:
+    if (lot := aside.random()) < 0.2:
         author.restructure()
+    elif lot < 0.24:
+        author.merge()
     author.random, author.pick = random, random.choice
     if author.scratch and author.chance(0.4) and (chain := author.chain()):
         author.add("alternate", author.name(random.choice(chain[:2]).var), 1 + len(kernel.params) % 2)
