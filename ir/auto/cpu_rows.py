@@ -46,8 +46,10 @@ class CpuRows(Rows):
             share = 1 << max(sweep.trips * nest.points // (8 * units * lanes), 1).bit_length() - 1 if spread else 1
             plain = sweep.found.kind == "reduction" and not sweep.found.ties and not any(loops(sweep.loops[-1].body))
             chains = max(CHAINS // rows, 1) if plain and lanes > 1 and sweep.trips >= 8 * CHAINS * lanes else 1
-            steps = min(max(share // chains, 1), 1 << 20)
-            parts = script.split(var, "b" if spread else "o", s=steps, v=chains, i=lanes)
+            unrolled = 4 if sweep.found.scatters and share >= 64 and not any(loops(sweep.loops[-1].body)) else 1
+            steps = min(max(share // chains // unrolled, 1), 1 << 20)
+            parts = script.split(var, "b" if spread else "o", s=steps, u=unrolled, v=chains, i=lanes)
+            script.mark(parts.get("u"), "unroll")  # the speed of so short a loop would hang on its address
             script.mark(parts.get("v"), "vthread")
             script.mark(parts.get("i"), "vectorize")
             if spread:
