@@ -295,12 +295,18 @@ def test_each_lane_of_a_scatter_can_have_bins_of_its_own():
     check(plan, x, np.bincount(x, minlength=256).astype(np.int32))
 
 
+RUNNING = """
+kernel f(X: f32[N], out Y: f32[N]):
+    s = 0.0
+    for i in range(N):
+        s += X[i]
+        Y[i] = s
+"""
+
+
 def test_sub_groups_scan_their_own_stretches_without_barriers():
-    text = (
-        "kernel f(X: f32[N], out Y: f32[N]):\n    s = 0.0\n    for i in range(N):\n        s += X[i]\n        Y[i] = s"
-    )
     threads = "b, w, u, t = split(i, 2, 3, 4); bind(b, block.x); bind(w, thread.y); bind(t, thread.x)"
-    plan = build(text, threads, replace(GPU, subgroup=4), N=61)
+    plan = build(RUNNING, threads, replace(GPU, subgroup=4), N=61)
     stretches = [loop for function in plan.functions for loop in loops(function.body) if loop.var.name == "u"]
     assert stretches and Barrier not in {type(stmt) for stmt in statements(stretches)}
     x = numbers(61)
@@ -360,11 +366,8 @@ def test_a_combine_that_meets_every_element_needs_no_zeros(rows, launches):
 
 
 def test_an_nvidia_gpu_scans_in_one_pass():
-    text = (
-        "kernel f(X: f32[N], out Y: f32[N]):\n    s = 0.0\n    for i in range(N):\n        s += X[i]\n        Y[i] = s"
-    )
     threads = "b, w, u, t = split(i, 2, 2, 32); bind(b, block.x); bind(w, thread.y); bind(t, thread.x); unroll(u)"
-    plan = build(text, threads, Target("cuda", arch="sm_90", vendor="nvidia", subgroup=32), N=8400)
+    plan = build(RUNNING, threads, Target("cuda", arch="sm_90", vendor="nvidia", subgroup=32), N=8400)
     assert len(plan.functions) == 1 and "volatile" in emit(plan).text
     x = numbers(8400)
     check(plan, x, x.cumsum())

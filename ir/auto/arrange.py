@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ..analysis.accesses import placed
-from ..analysis.classes import classify, mark_independent
+from ..analysis.classes import mark_independent
 from ..build import product
 from ..directives.apply import Scheduling
 from ..directives.bind import is_block, is_thread
@@ -104,5 +104,4 @@ class Arrangement:
         return bool(found and any(found.options()))
 
     def kind(self, loop: For) -> str:
-        path = next(path for stmt, path in placed(self.state.body) if stmt is loop)
-        return classify(loop, self.state.facts.along(path)).kind
+        return Nest([], self.state.body, self.state.facts, self.sizes).loop_class(loop).kind

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise, permutations, takewhile
-from math import inf
 
 from ..analysis.accesses import accesses
 from ..analysis.reductions import reduction_in
-from ..build import product
 from ..linear import linear
 from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Store, Var
 from ..walk import declared, expressions, is_static, loops, uses, writes
@@ -130,7 +128,7 @@ class Bands:
         if self.target.kind != "gpu" or around or len(nested) != 2 or loop.independent or not nested[1].independent:
             return False
         bins = writes(loop.body) - declared(loop.body)
-        held = sum((self.sizes.exact(product(b.shape)) or inf) * b.dtype.bytes for b in bins)
+        held = sum(map(self.sizes.exact_bytes, bins))
         crowded = held <= LARGEST_BINS and self.sizes.runs(nested) >= 64 * held
         return crowded and self.sizes.is_fixed(nested[1]) and self.arranged.kind(loop) == "scatter"
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from functools import partial
-from math import ceil, inf
+from math import ceil
 
-from ..build import product
 from ..nodes import Buffer, For
 from .cpu_rows import CpuRows
 from .cpu_tiles import SECOND_LEVEL, TASK
@@ -22,7 +21,7 @@ class CpuChunks(CpuRows):
         if isinstance(loop, For) and loop.kind == "serial" and loop.var not in swept and nest.trips(loop) >= 2 * chunks:
             found = nest.loop_class(loop)
             sums = found.reductions | found.scatters
-            held = sum((nest.sizes.exact(product(b.shape)) or inf) * b.dtype.bytes for b in found.scatters)
+            held = sum(map(nest.sizes.exact_bytes, found.scatters))
             worth = nest.sizes.work(nest.body) >= chunks * (TASK + 8 * sum(map(nest.sizes.count, sums)))
             if found.kind in ("reduction", "scatter") and not found.ties and held <= SECOND_LEVEL and worth:
                 bins = sorted(found.scatters, key=lambda buffer: buffer.name)

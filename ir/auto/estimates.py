@@ -1,10 +1,10 @@
 """How large a kernel's tensors are, and how often its loops run."""
 
 from collections.abc import Iterable
-from math import prod
+from math import inf, prod
 
 from ..analysis.accesses import accesses, placed
-from ..build import constant
+from ..build import constant, product
 from ..facts import Facts, loops_on
 from ..linear import linear
 from ..nodes import Body, Buffer, Const, Expr, For, If, Kernel, Var, While
@@ -56,6 +56,10 @@ class Estimates:
 
     def count(self, buffer: Buffer) -> int:
         return prod(max(self.value(extent) or 1, 1) for extent in buffer.shape)
+
+    def exact_bytes(self, buffer: Buffer) -> float:
+        """Infinite unless the fixed sizes settle it."""
+        return (self.exact(product(buffer.shape)) or inf) * buffer.dtype.bytes
 
     def is_fixed(self, loop: For) -> bool:
         """Whether a loop's range depends on sizes alone."""

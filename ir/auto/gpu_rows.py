@@ -90,14 +90,12 @@ class GpuRows(Rows):
 
     def _bins(self, sweep: Sweep) -> list[Buffer]:
         sizes = self.nest.sizes
-        small = (
-            b for b in sweep.found.scatters if 0 < (sizes.exact(product(b.shape)) or 0) * b.dtype.bytes <= LARGEST_BINS
-        )
+        small = (b for b in sweep.found.scatters if 0 < sizes.exact_bytes(b) <= LARGEST_BINS)
         return sorted((b for b in small if sizes.count(b) * 16 <= sweep.trips), key=lambda buffer: buffer.name)
 
     def _replicas(self, bins: list[Buffer], each: int, lanes: int) -> int:
         """How many lanes get bins of their own, so that their updates meet in no bank, if that pays."""
-        cells, size = (sum(self.nest.sizes.count(b) * b.dtype.bytes**n for b in bins) for n in (0, 1))
+        cells, size = sum(map(self.nest.sizes.count, bins)), sum(map(self.nest.sizes.exact_bytes, bins))
         room = min(REPLICAS, self.target.shared_bytes)
         fitting = (n for n in (32, 16, 8) if n < lanes and 0 < n * size <= room and 4 * n * cells <= lanes * each)
         return next(fitting, 0)

@@ -14,6 +14,7 @@ from ..walk import bodies, declared, expressions, is_static, loops
 from .gpu_model import WARP
 from .nest import Nest, chain
 from .references import reference
+from .rows import can_split
 from .script import Option, Script
 from .steps import Steps
 
@@ -62,11 +63,8 @@ class GpuSteps(Steps):
         return sum(size for size in self.arrays if size <= self.target.shared_bytes / 2)
 
     def _is_free(self, loop: For) -> bool:
-        narrow = self.target.language == "glsl" and "shaderInt64" not in self.target.features
-        countable = not narrow or all(map(is_static, expressions(loop)))
-        return (
-            self.kinds[loop.var] != "ordered" and loop.kind in ("serial", "parallel") and bool(loop.span) and countable
-        )
+        free = self.kinds[loop.var] != "ordered" and loop.kind in ("serial", "parallel") and bool(loop.span)
+        return free and can_split(loop, self.target)
 
     def _fitting(self, room: float) -> tuple[Buffer, ...]:
         chosen: list[Buffer] = []

@@ -58,7 +58,7 @@ class Nest:
 
     def widened(self, target: Target) -> Nest:
         """The band also takes loops that seldom combine their iterations, or that scatter whole rows."""
-        band, shared = list(self.band), set[Buffer]()
+        band, shared, scattered = list(self.band), set[Buffer](), set[Buffer]()
         for loop in chain(self.body[0]) if len(self.body) == 1 else ():
             found = self.loop_class(loop)
             if found.kind in ("ordered", "scan") or found.ties or not _extends(band, loop):
@@ -67,15 +67,14 @@ class Nest:
                 break
             band.append(loop)
             shared |= found.reductions | found.scatters
+            scattered |= found.scatters
         if not (added := band[len(self.band) :]):
             return self
         wide = Nest(band, added[-1].body, self.facts, self.sizes)
         long = [loop for loop in wide.inner.values() if self.trips(loop) >= 16]
         seldom = long and shared.isdisjoint(writes(long)) and self.points < target.units * 256
-        by_rows = self.band and any(self.loop_class(x).scatters for x in added) and wide.axes[0].independent
-        held = wide.points * sum(
-            self.sizes.count(b) for b in shared if not any(b in self.loop_class(x).scatters for x in added)
-        )
+        by_rows = self.band and scattered and wide.axes[0].independent
+        held = wide.points * sum(map(self.sizes.count, shared - scattered))
         starved = (
             long and self.points * max(map(self.trips, long)) < target.units * 256 and wide.points >= 64 * self.points
         )

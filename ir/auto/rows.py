@@ -69,12 +69,15 @@ def _joined(nest: Nest, outer: For, own: LoopClass, inner: Sweep) -> Sweep | Non
     return Sweep([outer, *inner.loops], own, nest.trips(outer) * inner.trips, dense and inner.dense)
 
 
+def can_split(loop: For, target: Target) -> bool:
+    """Splitting a loop whose bounds come from data needs 64 bits."""
+    return target.language != "glsl" or "shaderInt64" in target.features or all(map(is_static, expressions(loop)))
+
+
 class Rows:
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.target = nest, target
-        self.sweeps = sweeps(nest, nest.body)
-        if target.language == "glsl" and "shaderInt64" not in target.features:  # splitting these needs 64 bits
-            self.sweeps = [sweep for sweep in self.sweeps if all(map(is_static, expressions(sweep.loops[0])))]
+        self.sweeps = [sweep for sweep in sweeps(nest, nest.body) if can_split(sweep.loops[0], target)]
         self.longest = max((sweep.trips for sweep in self.sweeps), default=1)
         self.variables = {sweep.loops[-1].var for sweep in self.sweeps}
 

@@ -1,11 +1,11 @@
 """What CPUs and GPUs have in common where each point of a band is a problem that is solved step by step."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
-from math import inf, prod
+from math import prod
 
 from ..analysis.accesses import accesses, accesses_to, placed
-from ..build import product
 from ..directives.settle import MOST_WRITTEN_OUT, is_exponent
 from ..nodes import Alloc, Buffer, Expr, For, Stmt, Var, While
 from ..target import Target
@@ -52,7 +52,7 @@ class Steps:
             for n, column in zip(buffer.shape, columns, strict=True)
             if len(column) > 1 or any(x.free & changing for x in column)
         )
-        return (nest.sizes.exact(product(kept)) or inf) * buffer.dtype.bytes
+        return nest.sizes.exact_bytes(replace(buffer, shape=tuple(kept)))
 
     @cached_property
     def slices(self) -> dict[Buffer, float]:

@@ -60,13 +60,8 @@ USAGE = {
     "compute_at": "compute_at(T, io)",
     "tensorize": "tensorize(ii, ji, ki)",
 }
-ARRANGING = (
-    "reorder",
-    "distribute",
-    "merge",
-    "skew",
-    "alternate",
-)  # while only these have run, zeros are still implicit
+# While only these have run, zeros are still implicit.
+ARRANGING = ("reorder", "distribute", "merge", "skew", "alternate")
 
 
 @dataclass

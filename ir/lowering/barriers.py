@@ -1,5 +1,6 @@
 """Placing a barrier wherever two threads of a block may touch one element."""
 
+from collections import Counter
 from math import inf
 
 from ..analysis.accesses import Access, accesses
@@ -73,7 +74,8 @@ def _moving_on(found: list[Access], loop: For) -> set[Buffer]:
             reach += abs(step) * ((extent or inf) - 1)
         return loop.var in terms and is_static(index)
 
-    alone = (a for a in found if sum(other.buffer is a.buffer for other in found) == 1)
+    counts = Counter(access.buffer for access in found)
+    alone = (access for access in found if counts[access.buffer] == 1)
     return {a.buffer for a in alone if any(is_digit(index, a) for index in a.load.indices)}
 
 

@@ -65,6 +65,12 @@ def _is_tile(step: object) -> bool:
     return isinstance(step, For) and step.kind in TILES and bool(extent_of(step)) and not breaks(step.body)
 
 
+def _takes_names(stmt: Stmt) -> bool:
+    """A loop's bounds and a condition stay whole, and a read that goes straight to a variable has its name."""
+    named = isinstance(stmt, Store) and not stmt.target.indices and isinstance(stmt.value, Load)
+    return isinstance(stmt, Store | Atomic) and not named
+
+
 def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
     """With `deferred` a thread reports once, at its end, which leaves no branch between its loads."""
     if not any(access.load.checked for access in accesses(body)):
@@ -76,7 +82,7 @@ def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
         result: list[Stmt] = []
         for stmt in stmts:
             inner = naming and not (isinstance(stmt, For) and stmt.kind == "vectorize")
-            result += statement(map_bodies(stmt, partial(visit, naming=inner)), naming)
+            result += statement(map_bodies(stmt, partial(visit, naming=inner)), naming and _takes_names(stmt))
         return tuple(result)
 
     def statement(stmt: Stmt, naming: bool) -> Body:
@@ -85,11 +91,11 @@ def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
 
         def named(name: str, value: Expr) -> Expr:
             """Each load is then made once, and not under the next one's condition."""
-            if naming and value not in names:
+            if value not in names:
                 buffer, declaration = variable(name, value)
                 names[value] = buffer[()]
                 tests.extend(declaration)
-            return names.get(value, value)
+            return names[value]
 
         def test(load: Load, conditions: tuple[Expr, ...]) -> Expr:
             valid = within(load.indices, load.buffer.shape)
@@ -112,14 +118,11 @@ def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
             expr = operands(expr, (TRUE,) if conditions is None else conditions)
             if isinstance(expr, Load) and expr.checked:
                 value = select(test(expr, conditions or ()), replace(expr, checked=False), zero(expr.dtype))
-                expr = named(f"{expr.buffer.name}_read", value) if conditions == () and plain else value
+                expr = named(f"{expr.buffer.name}_read", value) if naming and conditions == () else value
             if conditions is None:  # a condition was tested where it stands
                 del tests[quiet:]
             return expr
 
-        plain = isinstance(stmt, Atomic) or (
-            isinstance(stmt, Store) and bool(stmt.target.indices or not isinstance(stmt.value, Load))
-        )
         own = (*expressions(stmt), *([stmt.target] if isinstance(stmt, Store | Atomic) else []))
         if not any(load.checked for expr in own for load in loads(expr)):
             return (stmt,)

@@ -10,7 +10,7 @@ from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Load, Op, S
 from ..plan import Barrier
 from ..target import Target
 from ..types import BOOL, I32
-from ..walk import expressions, statements, subexpressions
+from ..walk import evaluated, statements
 
 WIDEST_ROUND = 16  # values that one thread reads from shared memory between two barriers
 
@@ -88,10 +88,8 @@ def _shuffle(value: Expr, lane: Expr) -> Expr:
 
 def communicates(loop: For) -> bool:
     """Whether all the threads must run the loop together."""
-    return any(
-        isinstance(stmt, Barrier)
-        or any(getattr(n, "op", "").startswith(("shuffle", "@")) for e in expressions(stmt) for n in subexpressions(e))
-        for stmt in statements(loop.body)
+    return any(isinstance(stmt, Barrier) for stmt in statements(loop.body)) or any(
+        getattr(node, "op", "").startswith(("shuffle", "@")) for node in evaluated(loop.body)
     )
 
 

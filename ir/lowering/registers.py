@@ -39,8 +39,9 @@ def roll_up(tile: Stmt) -> Body:
     """A long stretch that seldom runs is quicker to compile with only the unrolling that its registers need."""
 
     def visit(stmt: Stmt) -> Body:
-        spare = isinstance(stmt, For) and stmt.kind == "unroll" and not _indexes_registers(stmt)
-        return (replace(stmt, kind="serial") if isinstance(stmt, For) and spare else stmt,)
+        if isinstance(stmt, For) and stmt.kind == "unroll" and not _indexes_registers(stmt):
+            return (replace(stmt, kind="serial"),)
+        return (stmt,)
 
     return transform((tile,), visit) if MOST_COPIES < _copies(tile) < inf else (tile,)
 

@@ -14,12 +14,12 @@ from ..types import BOOL
 from ..walk import (
     breaks,
     declared,
+    evaluated,
     expressions,
     is_static,
     loads,
     redirect,
     statements,
-    subexpressions,
     substitute,
     substitute_in,
     transform,
@@ -57,9 +57,7 @@ def _shuffles_lanes(loop: For) -> bool:
     """Whether the loop's only communication is a collective over its own lanes."""
     return not any(isinstance(stmt, Barrier) for stmt in statements(loop.body)) and all(
         node.args[1].free == {loop.var}
-        for stmt in statements(loop.body)
-        for expr in expressions(stmt)
-        for node in subexpressions(expr)
+        for node in evaluated(loop.body)
         if isinstance(node, Op) and node.op == "shuffle"
     )
 
