@@ -34,7 +34,7 @@ _BITS = {"f32": "float", "f64": "double", "i32": "int", "u32": "uint", "i64": "l
 
 
 class Cuda(PointerPrinter):
-    dialect = CUDA
+    dialect = replace(CUDA, functions={key: name for key, name in CUDA.functions.items() if key != "exp.f32"})
     restrict = "__restrict__"
     unused: range  # the bytes of shared memory that no array has yet
     maps: dict[TensorMap, str]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import opens
 from test_matrix_units import INSTRUCTIONS, device_for, pytest_generate_tests  # noqa: F401
 
 import tkc
@@ -56,3 +57,12 @@ def test_two_layers_with_a_value_for_each_row(place):
     found, peak = on_the_unit(LAYERS, place, N=75)(x, u, w)
     np.testing.assert_array_equal(found, np.maximum(hidden - top + 40, 0) @ w + top)
     np.testing.assert_array_equal(peak, top[:, 0])
+
+
+def test_the_exp_of_cuda_holds_over_its_whole_range():
+    kernel = tkc.parse("kernel f(X: f32[N], out Y: f32[N]):\n    for i in range(N):\n        Y[i] = exp(X[i])\n").f
+    ends = [np.nan, np.inf, -np.inf, 3e38, -3e38, 1e9, -1e9, 200, 88.73, -200, 0]
+    x = np.concatenate([ends, np.linspace(-87.3, 88.72, 4000)]).astype(np.float32)
+    with np.errstate(over="ignore"):
+        expected = np.exp(x.astype(float)).astype(np.float32)
+    np.testing.assert_allclose(kernel.on(device_for("cuda" if opens("cuda") else "sm_90"))(x), expected, 3.6e-7)

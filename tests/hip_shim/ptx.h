@@ -160,6 +160,12 @@ static void ptx(const char *text, std::initializer_list<ptx_operand> operands) {
     if (is("cvt.f32.f16")) x[0].as<float>() = x[1].as<_Float16>();
     else if (is("cvt.rn.f16.f32")) x[0].as<_Float16>() = x[1].as<float>();
     else if (is("max.NaN")) x[0].as<float>() = x[1].as<float>() <= x[2].as<float>() || isnan(x[2].as<float>()) ? x[2].as<float>() : x[1].as<float>();
+    else if (is("ex2.approx")) x[0].as<float>() = exp2f(x[1].as<float>());
+    else if (is("mul.rz")) {
+        const double exact = double(x[1].as<float>()) * x[2].as<float>();
+        x[0].as<float>() = exact;
+        x[0].as<int>() -= fabs(x[0].as<float>()) > fabs(exact);
+    }
     else if (is("mma.sync")) ptx_mma(text, x);
     else if (is("ldmatrix")) ptx_ldmatrix(strstr(text, ".trans"), x);
     else if (is("cp.async.commit_group")) copies.commit();
