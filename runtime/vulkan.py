@@ -147,7 +147,8 @@ class VulkanDevice(Device):
         for function, text, spirv in zip(plan.functions, code.units, modules, strict=True):
             pushed = push_format(scalar_format(function)).size
             refuse_excess(self.adapter, plan.name, len(function.buffers), pushed)
-            shader = Shader(spirv, self.descriptors.interface(tuple(bindings[b] for b in function.buffers), pushed))
+            interface = self.descriptors.interface(tuple(bindings[b] for b in function.buffers), pushed)
+            shader = Shader(spirv, interface, unchecked="pipelineRobustness" in features)
             if "GL_KHR_shader_subgroup" in text or "coopmat<" in text:  # made for one of a driver's sub-group sizes
                 stated = function.threads <= subgroup * self.adapter.requirable_subgroups()
                 full = "computeFullSubgroups" in features and function.threads % subgroup == 0

@@ -57,6 +57,7 @@ FEATURES = (  # a structure, its extension, the version that absorbed that, and 
     ),
     ("VulkanMemoryModelFeatures", "VK_KHR_vulkan_memory_model", VULKAN_1_2, " ".join(MEMORY_MODEL)),
     ("CooperativeMatrixFeaturesKHR", "VK_KHR_cooperative_matrix", NEVER, "cooperativeMatrix"),
+    ("PipelineRobustnessFeaturesEXT", "VK_EXT_pipeline_robustness", NEVER, "pipelineRobustness"),
 )
 
 _PREFIX = "VK_STRUCTURE_TYPE_"

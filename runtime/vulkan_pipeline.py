@@ -13,6 +13,7 @@ from .vulkan_queue import Queue
 
 STAGE = lib.VK_SHADER_STAGE_COMPUTE_BIT
 STORAGE = lib.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+NO_CHECKS = lib.VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT
 SETS, DESCRIPTORS = 4096, 32768  # made before all are dropped
 
 
@@ -112,6 +113,7 @@ class Shader(NamedTuple):
     interface: Interface
     subgroup: int = 0  # the size of sub-group to insist on, if any
     full: bool = False  # whether to insist that none is partly empty
+    unchecked: bool = False  # whether to decline the bounds checks that NVIDIA's driver adds unasked
 
 
 def build_pipelines(device: CData, shaders: Iterable[Shader], cached: bytes) -> tuple[list[CData], bytes]:
@@ -149,7 +151,9 @@ def _pipeline(device: CData, shader: Shader, cache: CData) -> CData:
         module=module,
         pName=b"main",
     )
-    info = new("ComputePipelineCreateInfo", stage=stage[0], layout=shader.interface.layout, basePipelineIndex=-1)
+    checks = new("PipelineRobustnessCreateInfoEXT", storageBuffers=NO_CHECKS) if shader.unchecked else NULL
+    layout = shader.interface.layout
+    info = new("ComputePipelineCreateInfo", pNext=checks, stage=stage[0], layout=layout, basePipelineIndex=-1)
     pipeline = ffi.new("VkPipeline*")
     result = lib.vkCreateComputePipelines(device, cache, 1, info, NULL, pipeline)
     lib.vkDestroyShaderModule(device, module, NULL)
