@@ -202,9 +202,11 @@ class Translation:
                     line(f"{self.name(var)} = {self.expr(value)}")
                 case Store(target, Op("masked", (value, mask))) if target.buffer in self.common:
                     line(self.call(target, "store_where", self.expr(value), self.expr(mask)))
-                case Store(target, Op(op, (source,))) if op.startswith("@copy"):
+                case Store(target, Op(op, (source, *inside))) if op.startswith("@copy"):
                     place = f"{self.name(target.buffer)}, {self.expr(*target.indices)}, {target.dtype.lanes}"
-                    line(f"copies.start({place}, {self.expr(source)})")
+                    zeros = f"[0] * {target.dtype.lanes}" if target.dtype.lanes > 1 else "0"
+                    padding = f" if {self.expr(*inside)} else {zeros}" if inside else ""
+                    line(f"copies.start({place}, {self.expr(source)}{padding})")
                 case Sync(name, pending):
                     line(f"copies.{name}({pending})")
                 case Store(target, value):

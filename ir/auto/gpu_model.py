@@ -28,6 +28,7 @@ class Tiling:
     parts: int  # blocks that share one reduction
     staged: dict[Reference, Var | None]  # in shared memory, each with the axis that is made contiguous there
     held: bool
+    background: bool  # the target can copy into shared memory without registers
 
     @property
     def lane(self) -> Var:
@@ -59,6 +60,21 @@ class Tiling:
             box[var], left = min(count, left), max(left // count, 1)
         return box
 
+    def lengthwise(self, ref: Reference) -> bool:
+        """Whether a shared copy keeps its rows along the long loop, so that a thread reads four steps at once."""
+        long = self.inner.long
+        return bool(long and ref in self.staged and not self.staged[ref] and self.can_lie_lengthwise(ref))
+
+    def can_lie_lengthwise(self, ref: Reference) -> bool:
+        plain = self.background and ref.bytes == 4 and not ref.written and self.inner.nest.alone(ref)
+        along = self.inner.long is not None and ref.strides.get(self.inner.long.var) == 1
+        return plain and along and not ref.strides[self.lane] and len(self.threads) > 1 and self.chunk % 4 == 0
+
+    @cached_property
+    def interleaved(self) -> set[Var]:
+        """The axes along which neighbouring threads take neighbouring rows of a lengthwise copy, in different banks."""
+        return {var for ref in self.staged if self.lengthwise(ref) for var in self.threads if ref.strides[var]}
+
     def elements(self, ref: Reference) -> int:
         """How many a thread's tile touches. Along the lanes, only the cells of one vector are neighbours."""
         if not ref.strides[self.lane]:
@@ -85,13 +101,15 @@ class Usage:
         rows = prod(count for var, count in tiling.warp.items() if var is not tiling.lane and ref.strides[var])
         lanes = tiling.warp[tiling.lane] if step else 1
         if ref in tiling.staged:
-            along = tiling.staged[ref]
-            wide = 4 if (along and tiling.cells.get(along, 4) % 4 == 0) or step == tiling.vector == 4 else 1
+            along, lengthwise = tiling.staged[ref], tiling.lengthwise(ref)
+            direct = tiling.background and (not along or ref.strides[along] == 1)
+            fours = lengthwise or (along and tiling.cells.get(along, 4) % 4 == 0) or step == tiling.vector == 4
+            wide = 4 if fours else 1
             each = ceil(copied / size / 4) * 4 if run % 4 == 0 else ceil(copied / size)
             spread = rows * lanes * (tiling.vector if step else 1) * ref.bytes / 128
-            self.loading += repeats * elements / wide * max(wide / 2, spread) + rounds * each * 2.5
-            self.issue += repeats * elements / wide + rounds * (each * (3 if gcd(run, ref.alignment) % 4 else 1) + 8)
-            self.registers += each * tiling.chunked + min(elements, 16) * 2
+            self.loading += repeats * elements / wide * max(wide / 2, spread) + rounds * each * (1 if direct else 2.5)
+            self.issue += repeats * elements / wide + rounds * (each * (3 if gcd(run, ref.alignment) % 4 else 1) + 16)
+            self.registers += each * tiling.chunked * (not direct) + min(elements, 16) * (4 if lengthwise else 2)
             self.shared += copied * ref.bytes * (2.2 if tiling.chunked else 1.1)
         else:
             across = 0 if step > tiling.vector and near >= step else ref.alignment  # a run may span several rows
@@ -136,12 +154,15 @@ def cycles(tiling: Tiling, target: Target) -> float:
     busy = resident * warps
     stalls = (1 + (0.7 + 6 / min(area * nest.state, 8)) / busy) * (1 + 0.3 * bool(tiling.staged) / resident)
     latency = 500 * tiling.steps * tiling.chunked * ceil(turns / resident)  # of copies that nothing hides
-    compute = _busiest(turns * (_busiest(usage.issue * warps / 4, usage.loading * warps) * stalls + 40), latency)
+    compute = _busiest(turns * (_busiest(usage.issue * warps / 4, usage.loading * warps * 1.4) * stalls + 40), latency)
+    compute *= 0.8 + 0.2 * ceil(turns / resident) * resident / turns  # the last wave may be nearly empty
     moving = _busiest(nest.bytes / MEMORY_RATE / target.units, turns * usage.cache / CACHE_RATE)
-    moving *= 1 + (0 if tiling.chunked and resident > 1 else 6000) / (resident * max(usage.waiting, size * 4))
-    moving *= 1 + 0.3 * resident / turns + max(0, 24 - busy) / 150 * (not tiling.chunked)
-    combining = 3 * LAUNCH + nest.points * tiling.parts * nest.state * 10 / CACHE_RATE / target.units + 8 * tiling.parts
-    doubts = stretch / 20000 + 0.03 * (size > 256 or size < 64) + 0.01 * (tiling.chunk != 16 and not tiling.chunked)
+    moving *= 1 + (0 if tiling.chunked and resident > 1 else 2000) / (resident * max(usage.waiting, size * 4))
+    moving *= 1 + 0.3 * resident / turns + max(0, 24 - busy) / 55 * (not tiling.chunked)
+    combining = 3 * LAUNCH + nest.points * tiling.parts * nest.state * 20 / CACHE_RATE / target.units + 8 * tiling.parts
+    doubts = stretch / 20000 + 0.03 * (size > 256) + 0.01 * (tiling.chunk != 16 and not tiling.chunked)
+    doubts += 0.04 * (resident == 1 < turns)
+    doubts += 0.06 * max(sum(count > 1 for var, count in tiling.cells.items() if var is not tiling.lane) - 1, 0)
     reused = (ref for ref in nest.references if inner.streams(ref) and ref.affine and ref not in tiling.staged)
     doubts += 0.15 * any(count > 1 and not ref.strides[var] for ref in reused for var, count in tiling.threads.items())
     return (_busiest(compute, moving) + combining * (tiling.parts > 1)) * (1 + doubts)

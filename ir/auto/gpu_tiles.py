@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..directives.copies import lanes_for
 from ..nodes import Buffer, Var
 from ..target import Target
+from ..units import nvidia_generation
 from ..walk import breaks
 from .gpu_model import LONGEST_BODY, Tiling, cycles
 from .nest import Nest, chain
@@ -29,6 +30,7 @@ class Choices(NamedTuple):
     parts: int
     depth: int  # one more than the number of inner loops that are unrolled
     held: int  # 2 to load a tile's inputs ahead of its arithmetic, else 1
+    turned: int = 1  # 2 to transpose a shared copy even where it could be copied as it lies, else 1
 
 
 class GpuTiles:
@@ -46,6 +48,7 @@ class GpuTiles:
         atomic = any(ref.written and not ref.affine for ref in nest.references) and not all(
             loop.independent for loop in nest.band
         )
+        self.background = nvidia_generation(target) >= 80
         self.widest = 1 if atomic else lanes_for(target, min(near, default=4))
 
     def ladders(self) -> list[list[int]]:
@@ -66,6 +69,7 @@ class GpuTiles:
             ladder(max(min(deep // 64, nest.trips(nest.hot[0]) // 2), 1), 1024, False) if self.sums else [1],
             list(range(len(self.inners) if nest.fused else 1, len(self.inners) + 1)),
             [1, 2],
+            [1, 2] if self.background and self.inners[-1].long else [1],
         ]
 
     def points(self) -> Iterator[Point]:
@@ -87,9 +91,10 @@ class GpuTiles:
     def tiling(self, point: Point) -> Tiling:
         nest, count, lane = self.nest, len(self.axes), self.axes[0]
         threads, cells = (dict(zip(self.axes, point[n : n + count], strict=True)) for n in (0, count))
-        vector, chunk, parts, depth, held = Choices(*point[2 * count :])
+        vector, chunk, parts, depth, held, turned = Choices(*point[2 * count :])
         inner = self.inners[depth - 1]
-        tiling = Tiling(inner, threads, cells, gcd(vector, cells[lane]), chunk or 16, parts, {}, held == 2)
+        vector = gcd(vector, cells[lane])
+        tiling = Tiling(inner, threads, cells, vector, chunk or 16, parts, {}, held == 2, self.background)
         for ref in (ref for ref in nest.references if ref.affine and chunk and not nest.fused):
             shared = any(threads[var] > 1 and not ref.strides[var] for var in self.axes)
             strided = abs(ref.strides[lane]) * ref.bytes > 16 and threads[lane] > 1
@@ -102,7 +107,8 @@ class GpuTiles:
                 others = [] if nest.alone(ref) else [*(var for var in self.axes if threads[var] > 1), inner.long.var]
                 along = nest.telling(ref, [*(var for var in self.axes if cells[var] % 4 == 0), *others])
                 if along or nest.alone(ref):
-                    tiling.staged[ref] = None if ref.written else along
+                    as_it_lies = ref.written or (turned == 1 and tiling.can_lie_lengthwise(ref))
+                    tiling.staged[ref] = None if as_it_lies else along
         return tiling
 
     def cost(self, point: Point) -> float:
@@ -123,6 +129,7 @@ class GpuTiles:
         for var in self.axes[::-1]:
             cells = tiling.cells[var]
             near = 4 if var in tiling.staged.values() and cells % 4 == 0 else tiling.vector if var is lane else cells
+            near = 1 if var in tiling.interleaved else near
             pair = 2 if var is paired else 1
             pieces[var] = script.split(var, v=cells // near, t=tiling.threads[var] // pair, p=pair, i=near)
         blocks, threads, far, close = (
@@ -167,20 +174,24 @@ class GpuTiles:
         NVIDIA's shared memory serves a vector twice as fast to pairs of lanes, and then both operands have pairs.
         """
         lane, *others = (var for var, count in tiling.threads.items() if count > 1 or var is tiling.lane)
-        both = len(others) == 1 and {lane, *others} <= set(tiling.staged.values()) and tiling.threads[lane] >= 4
+        vectors = {*tiling.staged.values(), *tiling.interleaved}
+        both = len(others) == 1 and {lane, *others} <= vectors and tiling.threads[lane] >= 4
         return others[0] if both and self.target.vendor == "nvidia" and tiling.threads[others[0]] % 2 == 0 else None
 
     def _write_chunks(self, tiling: Tiling, script: Script, rolled: list[Var], unrolled: int, pieces: Pieces) -> None:
-        parts = script.split(rolled[-1], "o", i=tiling.chunk // unrolled, u=unrolled)
+        run = 4 if any(map(tiling.lengthwise, tiling.staged)) else unrolled
+        unrolled = max(unrolled, run)
+        parts = script.split(rolled[-1], "o", i=tiling.chunk // unrolled, q=unrolled // run, u=run)
         perfect = [loop.var for loop in chain(self.nest.hot[0]) if self.nest.exact(loop)]
         whole = rolled[:-1] == perfect[: len(rolled) - 1] and len(chain(self.nest.hot[0])) >= len(rolled)
         steps = script.fuse([*rolled[:-1], parts["o"]]) if whole else parts["o"]
-        script.mark(parts.get("u"), "unroll")
+        for part in "qu":
+            script.mark(parts.get(part), "unroll")
         for ref, along in tiling.staged.items():
             nearest = [] if along is None else [*pieces.get(along, parts).values()][-1:]
             copy = script.stage(ref.buffer, steps, "shared", *nearest, named=True)
             if len(parts) > 1 and not ref.written:
-                script.stage(copy, [*parts.values()][-1], "local")
+                script.stage(copy, [steps, *[*parts.values()][1:]][-1 - tiling.lengthwise(ref)], "local")
         if tiling.steps > 2 and not all(ref.written for ref in tiling.staged):
             script.add("pipeline", steps, 2)
 

@@ -60,4 +60,4 @@ def _straight(copy: Body, facts: Facts) -> bool:
 
 
 def _words(to: Buffer, source: Buffer) -> bool:
-    return to.scope == "shared" and source.scope == "global" and to.dtype == source.dtype
+    return to.scope == "shared" and source.scope in ("global", "auto") and to.dtype == source.dtype

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from ..nodes import Body, For, If, Load, Stmt, Store
+from ..build import zero
+from ..nodes import Alloc, Body, For, If, Load, Op, Stmt, Store
 from ..plan import Atomic, Barrier, Sync, instruction, is_instruction
 from ..walk import map_bodies, statements, transform, writes
 
 START, COMMIT, PUBLISH = Sync("start_copies"), Sync("commit_copies"), Sync("publish")
+DISTANT = ("global", "auto")  # what is still `auto` is the kernel's scratch
 
 
 def bracket_copies(body: Body) -> Body:
@@ -36,13 +38,6 @@ def copy_in_background(body: Body) -> Body:
     """Takes a thread's code, with its barriers and vectors in place."""
     names = {stmt.name for stmt in statements(body) if isinstance(stmt, Sync)}
 
-    def start(stmt: Stmt) -> Body:
-        match stmt:
-            case Store(to, Load() as source) if to.buffer.scope == "shared" and source.buffer.scope == "global":
-                if (size := to.dtype.bytes * to.dtype.lanes) in (4, 8, 16):
-                    return (instruction(f"copy{size}", to, source),)
-        return (stmt,)
-
     def visit(stmts: Body) -> Body:
         result: list[Stmt] = []
         copying = False
@@ -50,7 +45,7 @@ def copy_in_background(body: Body) -> Body:
             if stmt in (START, COMMIT):
                 copying = stmt == START
             if stmt != START:
-                result += transform((stmt,), start) if copying else (map_bodies(stmt, visit),)
+                result += transform((stmt,), _started) if copying else (map_bodies(stmt, visit),)
         return tuple(result)
 
     if not names:
@@ -59,6 +54,31 @@ def copy_in_background(body: Body) -> Body:
     if not any(is_instruction(stmt, "copy") for stmt in statements(body)):
         body = transform(body, lambda stmt: () if stmt == COMMIT or _awaits(stmt) else (stmt,))
     return _published(body) if "await_products" in names and any(map(_fills, statements(body))) else body
+
+
+def _started(stmt: Stmt) -> Body:
+    """A copy that pads with zeros takes its condition along, since a branch around each would be slow."""
+    match stmt:
+        case Store(to, Load() as source) if to.buffer.scope == "shared" and source.buffer.scope in DISTANT:
+            if (size := to.dtype.bytes * to.dtype.lanes) in (4, 8, 16):
+                return (instruction(f"copy{size}", to, source),)
+        case Store(to, Op("select", (inside, source, padding))) if padding == zero(to.dtype):
+            if is_instruction(copy := _started(Store(to, source))[0], "copy"):
+                return _started(If(inside, (copy,), (Store(to, padding),)))
+        case If(inside, (Store(to, Op(op, (source,))) as copy,), padding) if is_instruction(copy, "copy"):
+            if _clears(padding, to):
+                return (instruction(f"{op[1:]}_if", to, source, inside),)
+    return (stmt,)
+
+
+def _clears(body: Body, place: Load) -> bool:
+    """Whether all that a body does is to store zeros there, perhaps from an array of its own."""
+    match body:
+        case (Alloc(own), For(body=(Store(cell, value),)), Store(to, Load(source))):
+            return to == place and cell.buffer is own is source and value == zero(value.dtype)
+        case (Store(to, value),):
+            return to == place and value == zero(value.dtype)
+    return False
 
 
 def _awaits(stmt: Stmt) -> bool:

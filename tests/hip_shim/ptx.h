@@ -172,9 +172,10 @@ static void ptx(const char *text, std::initializer_list<ptx_operand> operands) {
     else if (is("cp.async.wait_group")) copies.wait(last());
     else if (is("cp.async.c")) {
         char *to = x[0].shared(), *from = x[1].as<char *>();
-        if (((size_t)to | (size_t)from) % last()) __builtin_trap();
-        memset(to, 0xff, last());
-        copies.add([=, size = last()] { memcpy(to, from, size); });
+        const int size = atoi(strstr(text, "[%1], ") + 6), read = operands.size() > 2 ? x[2].as<int>() : size;
+        if (((size_t)to | (size_t)from) % size) __builtin_trap();
+        memset(to, 0xff, size);
+        copies.add([=] { memset(to, 0, size), memcpy(to, from, read); });
     }
     else if (is("cp.async.bulk.tensor")) ptx_barrier_at(x[2]).copies.push_back(ptx_bulk_copy(x, operands.size() - 3));
     else if (is("mbarrier.init")) ptx_barrier_at(x[0]) = {};
