@@ -18,6 +18,7 @@ from ..plan import Fragment, instruction
 from ..types import I32
 from ..units import COLUMN, DEPTH, ROW, Unit
 from ..walk import declared, loops, reads, redirect, substitute_in, transform, uses, writes
+from . import regroup
 from .collectives import Exchange
 
 
@@ -180,6 +181,9 @@ class Dealer:
     def _elements(self, row: For, column: For) -> Body:
         unit, lane, step, near = self.unit, Var("lane"), Var("element"), Var("near")
         (i, _), (j, columns) = grid = self.grid(row, column)
+        dealt = accesses(column.body, self.tiles.__contains__)
+        wide = regroup.pays(unit, column) and all(a.buffer in self.sums and not a.write for a in dealt)
+        unit = regroup.in_fours(unit) if wide else unit
         element, number = step * unit.run + near, i * columns + j
         down, across = unit.sums(lane, element)
         found = accesses(column.body, self.sums.__contains__)
@@ -188,7 +192,11 @@ class Dealer:
         patches = {x: Buffer(f"{x.buffer.name}_patch", x.dtype, shape, "shared") for x in fragments if unit.opaque}
         totals = {total.cells[0].buffer: self._reduced(row, lane, total) for total in self._totals(column) or ()}
 
+        fours = {load: regroup.traded(whole, lane % self.subgroup) for load, whole in fragments.items() if wide}
+
         def own(load: Load) -> Load:
+            if load in fours:
+                return fours[load][0][element]
             if load in patches:
                 return patches[load][down, across]
             if load.buffer in self.tiles:
@@ -207,7 +215,8 @@ class Dealer:
         body = unrolled(body, (step, unit.count // unit.run))
         if not patches:
             settled = [instruction(f"settle_{f.dtype}", f, f) for f in fragments.values() if unit.asynchronous]
-            work = unrolled((*settled, *body), *grid)
+            trades = (stmt for _, trade in fours.values() for stmt in trade)
+            work = unrolled((*settled, *trades, *body), *grid)
             for total in totals.values():
                 work = (*total.start, *work, *total.combine)
             return (*(Alloc(self.rows[total.cell.buffer].new) for total in totals.values()), *lanes(*work))
