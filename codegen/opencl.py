@@ -27,6 +27,7 @@ OPENCL = Dialect(
     barriers=("barrier(CLK_LOCAL_MEM_FENCE);", "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"),
     inline="static inline ",
 )
+LINE = 128  # bytes; NVIDIA's background copies are slow into a tile that starts inside one
 _EXTENSIONS = {
     "cl_khr_fp64": re.compile(r"\bdouble\d*\b"),
     "cl_khr_int64_base_atomics": re.compile(r"\batom_(add|cmpxchg)\("),
@@ -53,7 +54,8 @@ class OpenCL(PointerPrinter):
 
     def array(self, buffer: Buffer, name: str) -> None:
         aligned = buffer.scope == "shared" or self.target.kind == "cpu"
-        attribute = f" __attribute__((aligned({self.alignment})))" if aligned else ""
+        tile = "ptx" in self.target.features and extent(buffer) * buffer.dtype.bytes % LINE == 0
+        attribute = f" __attribute__((aligned({LINE if tile else self.alignment})))" if aligned else ""
         self.line(f"{self.space(buffer)}{self.type(stored(buffer.dtype))} {name}[{extent(buffer)}]{attribute};")
 
     def atomic(self, stmt: Atomic) -> str | None:

@@ -135,7 +135,6 @@ class MatrixTiles:
         early = max(tiling.stages - 1 - unit.asynchronous, 0.5) if background else 0.4 + 0.1 * tiling.stages  # steps
         waiting = (60 + 150 / early**2) / resident**0.5
         each = (multiplying**4 + reading**4 + (step / 56) ** 4) ** 0.25 + waiting
-        each *= 1.6 if background and target.language == "opencl" else 1  # fitted to timings on an H200
         return float(turns * (steps * each + (2500 + rows * columns / 6) / resident**0.5))
 
     def _aligned(self, load: Load) -> bool:

@@ -7,15 +7,20 @@ from itertools import takewhile
 
 from ..directives.settle import is_exponent
 from ..nodes import For, Var
+from ..target import Target
 from ..walk import expressions, is_static, loops, reads, writes
 from .arrange import Arrangement, Move, fused
 from .nest import Nest
 from .script import Script
 
-WORTH_A_LAUNCH = {"gpu": 20_000, "cpu": 150_000}  # statements
 LONG_STEP = 1 << 24  # statements, beside which a launch is not felt
 LARGE_OPERAND = 64 << 10  # bytes
 TILE = 32  # of a wavefront that is too wide for one block
+
+
+def worth_a_launch(target: Target) -> int:
+    """In statements. CUDA replays a loop's launches from a graph, at about a microsecond each."""
+    return 150_000 if target.kind == "cpu" else 8000 if target.language == "cuda" else 20_000
 
 
 @dataclass
@@ -69,9 +74,9 @@ class Ordered:
             if not any(x.independent for x in loops(loop.body)) or self.arranged.kind(loop) != "ordered":
                 continue
             gpu = state.target.kind == "gpu"
-            few = points < state.target.units / (4 if gpu else 1) and work >= WORTH_A_LAUNCH[
-                state.target.kind
-            ] * launches(loop)
+            few = points < state.target.units / (4 if gpu else 1) and work >= worth_a_launch(state.target) * launches(
+                loop
+            )
             if few or (
                 gpu and points * work >= LONG_STEP and self._shares_an_operand(band, loop, around[: -len(band)])
             ):
