@@ -62,7 +62,8 @@ def _simplify(expr: Expr, facts: Facts) -> Expr:
         return replace(expr, checked=not holds(within(expr.indices, expr.buffer.shape), facts))
     if not isinstance(expr, Op) or expr.dtype.lanes > 1:
         return expr
-    if all(isinstance(arg, Const) for arg in expr.args) and not expr.args[-1].dtype.is_float and expr.op != "block_id":
+    opaque = expr.op == "block_id" or expr.op.startswith("@")
+    if all(isinstance(arg, Const) for arg in expr.args) and not expr.args[-1].dtype.is_float and not opaque:
         return Const(evaluate(expr, {}), expr.dtype)
     if expr.op == "not":
         return negate(expr.args[0])

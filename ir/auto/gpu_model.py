@@ -18,6 +18,11 @@ LAUNCH = 4000  # cycles
 LONGEST_BODY = 2200  # instructions in one unrolled stretch
 
 
+def shared_pool(target: Target) -> int:
+    """The shared memory that the blocks on one multiprocessor divide. NVIDIA's Vulkan offers no more than to one."""
+    return (48 if target.language == "glsl" else 227) << 10 if target.vendor == "nvidia" else 64 << 10
+
+
 @dataclass
 class Tiling:
     inner: Inner
@@ -136,7 +141,8 @@ def cycles(tiling: Tiling, target: Target) -> float:
     """From the busiest of a multiprocessor's issue slots, load unit and shares of the cache and of memory."""
     inner, nest = tiling.inner, tiling.inner.nest
     size, area = prod(tiling.threads.values()), prod(tiling.cells.values())
-    cut = border_share(nest, tiling.cells) / (1 if any(tiling.cells[var] > 1 for var in nest.bordered) else 4)
+    guarded = sum(tiling.cells[var] > 1 for var in nest.bordered)  # with two such axes, each cell has its own test
+    cut = border_share(nest, tiling.cells) * (0.25, 0.5, 3)[min(guarded, 2)]
     work = arithmetic(nest, tiling.cells) * (1 + cut) / tiling.parts
     usage = Usage(work + 30, 22 + nest.state * area * bool(nest.hot))
     for ref in nest.references:
@@ -148,11 +154,11 @@ def cycles(tiling: Tiling, target: Target) -> float:
     blocks = prod(ceil(nest.trips(var) / tiling.block[var]) for var in tiling.threads) * tiling.parts
     turns = ceil(blocks / target.units)
     by_registers = REGISTERS // (min(usage.registers, 255) * warps * WARP)
-    resident = min(32, turns, 64 // warps, by_registers, (200 << 10) // max(usage.shared, 1))
+    resident = min(32, turns, 64 // warps, by_registers, shared_pool(target) // max(usage.shared, 1))
     if resident < 1 or usage.shared > min(SHARED_BYTES, target.shared_bytes):
         return inf
     busy = resident * warps
-    stalls = (1 + (0.7 + 6 / min(area * nest.state, 8)) / busy) * (1 + 0.3 * bool(tiling.staged) / resident)
+    stalls = (1 + (0.7 + 6 / min(area * nest.state, 8)) / busy) * (1 + 0.1 * bool(tiling.staged) / resident)
     latency = 500 * tiling.steps * tiling.chunked * ceil(turns / resident)  # of copies that nothing hides
     compute = _busiest(turns * (_busiest(usage.issue * warps / 4, usage.loading * warps * 1.4) * stalls + 40), latency)
     compute *= 0.8 + 0.2 * ceil(turns / resident) * resident / turns  # the last wave may be nearly empty
@@ -160,9 +166,9 @@ def cycles(tiling: Tiling, target: Target) -> float:
     moving *= 1 + (0 if tiling.chunked and resident > 1 else 2000) / (resident * max(usage.waiting, size * 4))
     moving *= 1 + 0.3 * resident / turns + max(0, 24 - busy) / 55 * (not tiling.chunked)
     combining = 3 * LAUNCH + nest.points * tiling.parts * nest.state * 20 / CACHE_RATE / target.units + 8 * tiling.parts
-    doubts = stretch / 20000 + 0.03 * (size > 256) + 0.01 * (tiling.chunk != 16 and not tiling.chunked)
+    doubts = stretch / 20000 + 0.08 * (size > 256) + 0.01 * (tiling.chunk != 16 and not tiling.chunked)
     doubts += 0.04 * (resident == 1 < turns)
     doubts += 0.06 * max(sum(count > 1 for var, count in tiling.cells.items() if var is not tiling.lane) - 1, 0)
     reused = (ref for ref in nest.references if inner.streams(ref) and ref.affine and ref not in tiling.staged)
-    doubts += 0.15 * any(count > 1 and not ref.strides[var] for ref in reused for var, count in tiling.threads.items())
+    doubts += 0.35 * any(count > 1 and not ref.strides[var] for ref in reused for var, count in tiling.threads.items())
     return (_busiest(compute, moving) + combining * (tiling.parts > 1)) * (1 + doubts)

@@ -11,7 +11,7 @@ from ..analysis.accesses import accesses
 from ..nodes import Alloc, Body, Buffer, For, If, Load, Stmt, Var
 from ..target import Target
 from ..walk import bodies, declared, expressions, is_static, loops
-from .gpu_model import WARP
+from .gpu_model import WARP, shared_pool
 from .nest import Nest, chain
 from .references import reference
 from .rows import can_split
@@ -156,9 +156,7 @@ class GpuSteps(Steps):
         counts = (n for n in (32, 64, 128, 256, 512, 1024) if n <= target.max_threads)
         for threads, resident in combinations(counts, rooms):
             copied = sum(map(self.slices.__getitem__, resident))
-            at_once = max(
-                min(blocks, 32, 2048 // threads, max(target.shared_bytes, 200 << 10) // (self._own + copied + 1)), 1
-            )
+            at_once = max(min(blocks, 32, 2048 // threads, shared_pool(target) // (self._own + copied + 1)), 1)
             team = Team(threads, resident, at_once * threads / WARP / 4)
             cost = self._together(nest.body, team, None)
             copying = Cost(LATENCY * 2, ISSUE * 2)

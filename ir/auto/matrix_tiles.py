@@ -13,6 +13,7 @@ from ..nodes import Buffer, Expr, For, Load, Var
 from ..target import Target
 from ..units import Unit, nvidia_generation, unit_for
 from ..walk import declared, is_static, statements, writes
+from .gpu_model import shared_pool
 from .nest import Nest, chain
 from .script import Script
 
@@ -97,7 +98,7 @@ class MatrixTiles:
         )  # HIP loads a whole chunk's fragments early
         chunks = [size // self.operands[0].dtype.bytes for size in depths]
         stages = (1, 2, 3, 4, 5) if nvidia_generation(self.target) else (1, 2)
-        groups = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (2, 4), (4, 2)]
+        groups = [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (4, 1), (2, 4), (4, 2)]
         costs = {t: self.cost(t) for t in (Tiling(*point) for point in product(groups, tiles, chunks, stages))}
         for tiling in sorted((t for t in costs if costs[t] < inf), key=costs.__getitem__):
             yield partial(self.write, tiling)
@@ -126,14 +127,15 @@ class MatrixTiles:
         if tiling.stages > (max(steps, 2) if background else 2):
             return inf
         turns = ceil(blocks / target.units)
-        pool = 227 << 10 if target.vendor == "nvidia" else 64 << 10
-        resident = max(1, min(turns, pool // (shared + 1024), int(65536 // (registers * threads))))
+        resident = max(1, min(turns, shared_pool(target) // (shared + 1024), int(65536 // (registers * threads))))
         rate = (4096 if unit.asynchronous else 2560 if target.vendor == "nvidia" else 1024) // size
         multiplying = rows * columns * tiling.chunk / rate / min(1, resident * threads / 128)
         again = tiling.tile[0] // unit.shape[0] if unit.asynchronous else 1  # each instruction reads the columns anew
         reading = (groups * (tiling.tile[0] + again * tiling.tile[1]) * tiling.chunk * size + step) / 128
-        early = max(tiling.stages - 1 - unit.asynchronous, 0.5) if background else 0.4 + 0.1 * tiling.stages  # steps
+        early = max(tiling.stages - 1 - unit.asynchronous, 0.5) if background else 0.7 + 0.1 * tiling.stages  # steps
         waiting = (60 + 150 / early**2) / resident**0.5
+        waiting += 0 if unit.asynchronous else 0.6 * reading / resident**2  # a block's groups all read at one time
+        waiting += 20 * (again - 1)  # more groups would hide each other's waits
         each = (multiplying**4 + reading**4 + (step / 56) ** 4) ** 0.25 + waiting
         return float(turns * (steps * each + (2500 + rows * columns / 6) / resident**0.5))
 

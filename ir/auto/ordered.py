@@ -6,7 +6,7 @@ from functools import partial
 from itertools import takewhile
 
 from ..directives.settle import is_exponent
-from ..nodes import For, Var
+from ..nodes import Body, For, Var
 from ..target import Target
 from ..walk import expressions, is_static, loops, reads, writes
 from .arrange import Arrangement, Move, fused
@@ -20,7 +20,7 @@ TILE = 32  # of a wavefront that is too wide for one block
 
 def worth_a_launch(target: Target) -> int:
     """In statements. CUDA replays a loop's launches from a graph, at about a microsecond each."""
-    return 150_000 if target.kind == "cpu" else 8000 if target.language == "cuda" else 20_000
+    return 150_000 if target.kind == "cpu" else 8000 if target.language == "cuda" else 12_000
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Ordered:
                 continue
             gpu = state.target.kind == "gpu"
             few = points < state.target.units / (4 if gpu else 1) and work >= worth_a_launch(state.target) * launches(
-                loop
+                loop.body
             )
             if few or (
                 gpu and points * work >= LONG_STEP and self._shares_an_operand(band, loop, around[: -len(band)])
@@ -97,9 +97,9 @@ class Ordered:
         return any(nest.traffic(ref) >= LARGE_OPERAND for ref in common)
 
 
-def launches(loop: For) -> int:
-    """About how many a loop on the host makes in each iteration."""
-    return max(sum(any(loops([stmt])) for stmt in loop.body), 1)
+def launches(body: Body) -> int:
+    """About how many a loop on the host makes in each iteration of this body."""
+    return max(sum(any(loops([stmt])) for stmt in body), 1)
 
 
 def _tiled(rows: Var, columns: Var, script: Script) -> None:

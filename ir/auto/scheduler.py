@@ -26,7 +26,7 @@ from .gpu_tiles import GpuTiles
 from .matrix_rows import MatrixRows
 from .matrix_tiles import MatrixTiles
 from .nest import Nest
-from .ordered import Ordered, worth_a_launch
+from .ordered import Ordered, launches, worth_a_launch
 from .rows import Rows
 from .script import Option, Script
 from .tiles import partial_sums
@@ -113,7 +113,7 @@ def _on_host(stmt: Stmt, nest: Nest, target: Target) -> bool:
     ((_, body),) = branches(stmt)
     if isinstance(stmt, For) and nest.loop_class(stmt).kind != "ordered" and nest.trips(stmt) >= 16:
         return False
-    return nest.sizes.work(body) >= worth_a_launch(target)
+    return nest.sizes.work(body) >= worth_a_launch(target) * launches(body)
 
 
 def _with_matrix_units(nest: Nest, target: Target, finite: bool) -> Iterator[Option]:
