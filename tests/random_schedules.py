@@ -91,7 +91,7 @@ class Author:
                 work = [stmt for stmt in chain[at].body if not isinstance(stmt, Alloc)]
                 self.add("pipeline", names[at], tuple(sorted(self.pick([0, 1, 2]) for _ in work)))
             case "rare" if self.chance(0.4):
-                self.add("pad", loop, factor)
+                self.add("pad", loop, *[factor][: factor % 3])
             case "rare":
                 self.add("distribute", loop)
 

@@ -19,6 +19,8 @@ from tkc.dsl import parse
 from tkc.ir import driver, units
 from tkc.ir.errors import DeviceError
 from tkc.ir.printer import show
+from tkc.ir.target import Target
+from tkc.ir.types import I8
 
 KERNELS = """
 T = f16
@@ -324,3 +326,11 @@ def test_nvrtc_builds_them(arch, t):
     source = emit(compiled("", "nn", target_for("cuda", arch), dict.fromkeys("MNK", 4096), **types).plan)
     assert ("wgmma.mma" if arch == "sm_90" else "mma.sync") in source.text
     assert toolchains.binary("cuda", source.text, source.options, arch).startswith(b"\x7fELF")
+
+
+def test_cooperative_matrices_of_integers_start_from_zero():
+    features = frozenset({units.cooperative_feature(I8, (16, 16, 32))})
+    target = Target("glsl", vendor="nvidia", units=8, subgroup=32, features=features)
+    source = emit(compiled("", "nn", target, {"M": 40, "N": 48, "K": 112}, T="i8", R="i32").plan)
+    assert "coopMatMulAdd" in source.text
+    assert toolchains.binary("glsl", source.units[-1])

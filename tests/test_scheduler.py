@@ -14,8 +14,8 @@ from tkc.ir.analysis.accesses import accesses
 from tkc.ir.analysis.polyhedra import System
 from tkc.ir.evaluate import evaluate
 from tkc.ir.facts import Facts
-from tkc.ir.nodes import For
-from tkc.ir.plan import Launch, Read
+from tkc.ir.nodes import For, Store
+from tkc.ir.plan import Launch, Read, is_instruction
 from tkc.ir.walk import statements
 
 GPU, CPU = target_for("cuda", "sm_90"), target_for("opencl", "cpu")
@@ -276,3 +276,36 @@ kernel f(X: f32[H + 4, K], W: f32[5, K, C], out Y: f32[H, C]):
         first = next(n for n, directive in enumerate(directives) if directive.name != "reorder")
         schedules.add(directives[first:])
     assert len(schedules) == 1
+
+
+UPPER = """
+kernel f(A: f32[M, M], X: f32[M, N], out Y: f32[M, N]):
+    for i, j in grid(M, N):
+        for k in range(i + 1, M):
+            Y[i, j] += A[i, k] * X[k, j]
+"""
+
+
+def test_the_rows_of_a_triangle_share_their_steps():
+    compiled = build(UPPER, M=1000, N=1200)
+    assert {"pad", "pipeline"} <= used(compiled)
+    assert compiled.plan.functions[-1].shared_bytes <= 48 << 10
+    check(UPPER, compiled, A=numbers(37, 37), X=numbers(37, 5))
+
+
+CHAIN = """
+kernel f(A: f32[M, K], X: f32[K, K], out Y: f32[M, K]):
+    T: f32[M, K]
+    for i, j, k in grid(M, K, K):
+        T[i, j] += A[i, k] * X[k, j]
+    for i, j, k in grid(M, K, K):
+        Y[i, j] += T[i, k] * X[k, j]
+"""
+
+
+def test_ragged_tiles_of_arguments_and_of_scratch_are_copied_in_the_background():
+    compiled = build(CHAIN, M=1001, K=1001)
+    for function in compiled.plan.functions:
+        stores = [s for s in statements(function.body) if isinstance(s, Store) and s.target.buffer.scope == "shared"]
+        assert stores and all(is_instruction(store, "copy") for store in stores)
+    check(CHAIN, compiled, A=numbers(9, 35), X=numbers(35, 35))

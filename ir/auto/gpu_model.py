@@ -166,8 +166,8 @@ def cycles(tiling: Tiling, target: Target) -> float:
     moving *= 1 + (0 if tiling.chunked and resident > 1 else 2000) / (resident * max(usage.waiting, size * 4))
     moving *= 1 + 0.3 * resident / turns + max(0, 24 - busy) / 55 * (not tiling.chunked)
     combining = 3 * LAUNCH + nest.points * tiling.parts * nest.state * 20 / CACHE_RATE / target.units + 8 * tiling.parts
-    doubts = stretch / 20000 + 0.08 * (size > 256) + 0.01 * (tiling.chunk != 16 and not tiling.chunked)
-    doubts += 0.04 * (resident == 1 < turns)
+    doubts = stretch / 20000 + 0.01 * (tiling.chunk != 16 and not tiling.chunked)
+    doubts += 0.08 * (size > 256) + 0.1 * (size < WARP) + 0.04 * (resident == 1 < turns)
     doubts += 0.06 * max(sum(count > 1 for var, count in tiling.cells.items() if var is not tiling.lane) - 1, 0)
     reused = (ref for ref in nest.references if inner.streams(ref) and ref.affine and ref not in tiling.staged)
     doubts += 0.35 * any(count > 1 and not ref.strides[var] for ref in reused for var, count in tiling.threads.items())

@@ -126,6 +126,8 @@ class GpuTiles:
         pieces: Pieces = {}
         paired = self._paired(tiling)
         align_stores(nest, lane, script)
+        if (long := inner.long) and tiling.chunked and (long.start.free - long.stop.free).intersection(self.axes):
+            script.add("pad", long.var)  # or the rows of a triangle would take no step together
         for var in self.axes[::-1]:
             cells = tiling.cells[var]
             near = 4 if var in tiling.staged.values() and cells % 4 == 0 else tiling.vector if var is lane else cells
@@ -163,7 +165,9 @@ class GpuTiles:
         elif tiling.staged:
             self._write_chunks(tiling, script, rolled, min(unrolled, tiling.chunk), pieces)
         else:
-            parts = script.split(rolled[-1], "o", u=min(unrolled, 4) if nest.trips(inner.long) >= 16 else 1)
+            few = nest.points * tiling.parts < self.target.units * 256 * prod(tiling.cells.values())
+            ahead = 1 if nest.trips(inner.long) < 16 else 16 if few else 4  # few threads need many loads in flight
+            parts = script.split(rolled[-1], "o", u=min(unrolled, ahead))
             script.mark(parts.get("u"), "unroll")
             for buffer in self._held(tiling, streaming=True):
                 script.stage(buffer, [*parts.values()][-1], "local")

@@ -12,11 +12,11 @@ from math import inf, prod
 from ..analysis.accesses import Access, accesses, placed
 from ..analysis.classes import LoopClass, classify
 from ..build import conjuncts, product
-from ..facts import Facts
+from ..facts import Facts, Path, loops_on
 from ..linear import linear
 from ..nodes import Body, Buffer, Expr, For, If, Op, Stmt, Var, While
 from ..target import Target
-from ..walk import breaks, declared, expressions, is_static, loops, statements, writes
+from ..walk import breaks, declared, expressions, is_static, loops, reads, statements, writes
 from .estimates import TYPICAL_TRIPS, Estimates
 from .references import Influences, Reference, reference
 
@@ -141,9 +141,13 @@ class Nest:
 
     @cached_property
     def hot(self) -> list[For]:
-        """The inner loops around the statement that runs most often."""
-        paths = ([step for step in path if isinstance(step, For)] for _, path in placed(self.body))
-        return max(paths, key=lambda path: prod(map(self.trips, path)), default=[])
+        """The inner loops around the statement that runs most often. One that reads nothing counts for half."""
+
+        def weight(found: tuple[Stmt, Path]) -> int:
+            reading = any(isinstance(symbol, Buffer) for symbol in reads(found[:1]))
+            return self.sizes.runs(loops_on(found[1])) * (1 + reading)
+
+        return list(loops_on(max(placed(self.body), key=weight)[1])) if self.body else []
 
     @cached_property
     def operations(self) -> list[tuple[frozenset[Var], float]]:

@@ -40,7 +40,7 @@ LARGEST_FACTOR = 1 << 24
 DEEPEST_PIPELINE = 8
 USAGE = {
     "split": "a, b = split(i, 8)",
-    "pad": "pad(i, 1)",
+    "pad": "pad(i, 1) or pad(i)",
     "tile": "io, jo, ii, ji = tile(i, j, 64, 64)",
     "fuse": "f = fuse(i, j)",
     "reorder": "reorder(a, b, c)",
@@ -142,7 +142,9 @@ class Scheduling:
             case "split", [Name() as loop, *rest], count if rest == numbers and count == len(numbers) + 1 > 1:
                 self._split(loop, numbers, results)
             case "pad", [Name() as loop, int(count)], 0 if 0 <= count <= LARGEST_FACTOR:
-                self._change(self.loops(loop), lambda old, _: (pad(old, count),))
+                self._change(self.loops(loop), lambda old, facts: (pad(old, count, facts),))
+            case "pad", [Name() as loop], 0:
+                self._change(self.loops(loop), lambda old, facts: (pad(old, None, facts),))
             case "tile", [Name() as a, Name() as b, int(rows), int(columns)], 4:
                 first, second = self.loops(a), self.loops(b)
                 made = self._split(first, [rows], results[::2]), self._split(second, [columns], results[1::2])

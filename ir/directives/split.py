@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from ..analysis.accesses import accesses
-from ..build import ceil_div, flat_index, guarded
+from ..build import ceil_div, flat_index, guarded, minimum
 from ..facts import Facts
 from ..linear import linear
 from ..nodes import ZERO, Body, Const, Expr, For, Op, Var
@@ -42,11 +42,12 @@ def _divided(loop: For) -> bool:
     return any(isinstance(a, Op) and a.op in ("floordiv", "mod") and a.args[0] is loop.var for a in atoms)
 
 
-def pad(loop: For, count: int) -> For:
-    """Starts a loop early, with iterations that do nothing."""
+def pad(loop: For, count: int | None, facts: Facts) -> For:
+    """Starts a loop early, with iterations that do nothing. Without a count it starts at zero, or below."""
     if loop.kind != "serial" or not is_static(loop.start):
         raise Refusal(f"cannot pad {loop.var.name}: it is bound already, or its start depends on data")
-    return replace(loop, start=(linear(loop.start) - count).expr, body=guarded([loop.start <= loop.var], loop.body))
+    start = simplify(minimum(loop.start, 0), facts) if count is None else (linear(loop.start) - count).expr
+    return replace(loop, start=start, body=guarded([loop.start <= loop.var], loop.body))
 
 
 def strip(loop: For, facts: Facts, extent: int, outer: str, inner: str) -> For:
