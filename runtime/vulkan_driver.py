@@ -130,6 +130,8 @@ class Adapter:
         self.extensions = _extensions(lib.vkEnumerateDeviceExtensionProperties, handle)
         families = _listed("VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, handle)
         computing = [n for n, family in enumerate(families) if family.queueFlags & lib.VK_QUEUE_COMPUTE_BIT]
+        # On a queue that can also draw, NVIDIA gives a multiprocessor's blocks only 48 KiB of shared memory in all.
+        computing.sort(key=lambda n: families[n].queueFlags & lib.VK_QUEUE_GRAPHICS_BIT)
         self.usable = bool(computing) and self.properties.apiVersion >= VULKAN_1_1
         self.family = computing[0] if computing else 0
         self.timestamp_bits: int = families[self.family].timestampValidBits

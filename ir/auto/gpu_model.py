@@ -11,7 +11,6 @@ from .tiles import Inner, arithmetic, border_share
 
 WARP = 32
 REGISTERS = 65536  # of a multiprocessor
-MOST_REGISTERS = {"nvidia": 232}  # of a thread; other vendors get half of their 256, as their compilers hoist more
 SHARED_BYTES = 48 << 10  # of a block
 CACHE_RATE, MEMORY_RATE = 26, 16  # bytes a cycle for a multiprocessor
 LAUNCH = 4000  # cycles
@@ -19,8 +18,8 @@ LONGEST_BODY = 2200  # instructions in one unrolled stretch
 
 
 def shared_pool(target: Target) -> int:
-    """The shared memory that the blocks on one multiprocessor divide. NVIDIA's Vulkan offers no more than to one."""
-    return (48 if target.language == "glsl" else 227) << 10 if target.vendor == "nvidia" else 64 << 10
+    """The shared memory that the blocks on one multiprocessor divide."""
+    return (227 if target.vendor == "nvidia" else 64) << 10
 
 
 @dataclass
@@ -114,7 +113,7 @@ class Usage:
             spread = rows * lanes * (tiling.vector if step else 1) * ref.bytes / 128
             self.loading += repeats * elements / wide * max(wide / 2, spread) + rounds * each * (1 if direct else 2.5)
             self.issue += repeats * elements / wide + rounds * (each * (3 if gcd(run, ref.alignment) % 4 else 1) + 16)
-            self.registers += each * tiling.chunked * (not direct) + min(elements, 16) * (4 if lengthwise else 2)
+            self.registers += each / 2 * tiling.chunked * (not direct) + min(elements, 16) * (4 if lengthwise else 2)
             self.shared += copied * ref.bytes * (2.2 if tiling.chunked else 1.1)
         else:
             across = 0 if step > tiling.vector and near >= step else ref.alignment  # a run may span several rows
@@ -133,6 +132,11 @@ class Usage:
             self.waiting += copied * ref.bytes * ahead
 
 
+def _most_registers(target: Target) -> int:
+    """Of a thread's 256. Other compilers than that of PTX hoist more, or allocate a full file badly."""
+    return 128 if target.vendor != "nvidia" else 168 if target.language == "glsl" else 232
+
+
 def _busiest(*times: float) -> float:
     return float(sum(time**3 for time in times) ** (1 / 3))
 
@@ -142,13 +146,13 @@ def cycles(tiling: Tiling, target: Target) -> float:
     inner, nest = tiling.inner, tiling.inner.nest
     size, area = prod(tiling.threads.values()), prod(tiling.cells.values())
     guarded = sum(tiling.cells[var] > 1 for var in nest.bordered)  # with two such axes, each cell has its own test
-    cut = border_share(nest, tiling.cells) * (0.25, 0.5, 3)[min(guarded, 2)]
+    cut = border_share(nest, tiling.cells) * (0.25, 0.5, 8)[min(guarded, 2)]
     work = arithmetic(nest, tiling.cells) * (1 + cut) / tiling.parts
     usage = Usage(work + 30, 22 + nest.state * area * bool(nest.hot))
     for ref in nest.references:
         usage.add(ref, tiling)
     stretch = usage.issue * tiling.parts / prod(map(nest.trips, inner.rolled))
-    if area > 1 and (usage.registers > MOST_REGISTERS.get(target.vendor, 128) or stretch > LONGEST_BODY):
+    if area > 1 and (usage.registers > _most_registers(target) or stretch > LONGEST_BODY):
         return inf
     warps = ceil(size / WARP)
     blocks = prod(ceil(nest.trips(var) / tiling.block[var]) for var in tiling.threads) * tiling.parts
@@ -163,7 +167,7 @@ def cycles(tiling: Tiling, target: Target) -> float:
     compute = _busiest(turns * (_busiest(usage.issue * warps / 4, usage.loading * warps * 1.4) * stalls + 40), latency)
     compute *= 0.8 + 0.2 * ceil(turns / resident) * resident / turns  # the last wave may be nearly empty
     moving = _busiest(nest.bytes / MEMORY_RATE / target.units, turns * usage.cache / CACHE_RATE)
-    moving *= 1 + (0 if tiling.chunked and resident > 1 else 2000) / (resident * max(usage.waiting, size * 4))
+    moving *= 1 + (0 if tiling.chunked and resident > 1 else 3000) / (resident * max(usage.waiting, size * 4))
     moving *= 1 + 0.3 * resident / turns + max(0, 24 - busy) / 55 * (not tiling.chunked)
     combining = 3 * LAUNCH + nest.points * tiling.parts * nest.state * 20 / CACHE_RATE / target.units + 8 * tiling.parts
     doubts = stretch / 20000 + 0.01 * (tiling.chunk != 16 and not tiling.chunked)

@@ -16,7 +16,7 @@ from .script import Option, Script
 from .search import Point, ladder, ranked
 from .tiles import LONGEST_UNROLLED, Inner, accumulated, align_stores, arithmetic, partial_sums, unrollable
 
-MOST_HELD = 100  # elements of one tensor in a thread's registers
+MOST_HELD = 128  # elements of one tensor in a thread's registers
 SHORT = 4  # iterations of an axis that every thread takes whole
 FAR = 256  # elements between iterations that have nothing to share
 Pieces = dict[Var, dict[str, Var]]

@@ -134,8 +134,9 @@ class MatrixTiles:
         reading = (groups * (tiling.tile[0] + again * tiling.tile[1]) * tiling.chunk * size + step) / 128
         early = max(tiling.stages - 1 - unit.asynchronous, 0.5) if background else 0.7 + 0.1 * tiling.stages  # steps
         waiting = (60 + 150 / early**2) / resident**0.5
-        waiting += 0 if unit.asynchronous else 0.6 * reading / resident**2  # a block's groups all read at one time
-        waiting += 20 * (again - 1)  # more groups would hide each other's waits
+        busy = not unit.asynchronous or len(self.depth) > 1  # the threads load fragments, or gather a tile, all at once
+        waiting += 0.6 * reading / resident**2 * busy
+        waiting += 150 * (again - 1)  # more groups would hide each other's waits
         each = (multiplying**4 + reading**4 + (step / 56) ** 4) ** 0.25 + waiting
         return float(turns * (steps * each + (2500 + rows * columns / 6) / resident**0.5))
 

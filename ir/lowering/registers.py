@@ -95,7 +95,7 @@ def _terms(expr: Expr, positive: bool) -> list[tuple[bool, Expr]]:
 
 
 def hoist_invariants(body: Body) -> Body:
-    """Works out before a long loop the dear values that only change from cell to cell of its register tile."""
+    """Works out before a long loop the dear values that change at most from cell to cell of its register tile."""
     result: list[Stmt] = []
     for stmt in body:
         if isinstance(stmt, For) and stmt.kind == "serial" and (found := _invariants(stmt)):
@@ -120,7 +120,7 @@ def _invariants(loop: For) -> dict[Expr, tuple[Load, tuple[For, ...]]]:
             around = tuple(step for step in path if isinstance(step, For) and step.var in value.free)
             shape = tuple(step.stop for step in around)
             tiled = all(step.kind != "serial" and step.start == ZERO for step in around)
-            if not (around and tiled and 0 < (size_of(shape) or 0) <= 64):
+            if not (tiled and 0 < (size_of(shape) or 0) <= 64):
                 unfit.add(value)
             elif value not in found:
                 array = Buffer("steady", value.dtype, shape, "local")
