@@ -87,6 +87,12 @@ def test_vulkan_with_no_optional_feature(tmp_path, device):
 
 
 @pytest.mark.devices("vulkan")
+def test_vulkan_without_the_drivers_bounds_checks(tmp_path, device):
+    write(tmp_path, export(plans(target_for("glsl", "vulkan1.1")), "kernels", partial(toolchains.binary, "glsl")))
+    check_program(tmp_path, "vulkan", "-lvulkan", "-DTKC_PIPELINE_ROBUSTNESS")
+
+
+@pytest.mark.devices("vulkan")
 def test_a_vulkan_module_can_be_destroyed_whichever_step_failed(tmp_path, device):
     kernels = tkc.parse("kernel nothing():\n    pass\n").kernels
     target, source = target_for("glsl", "vulkan1.1"), HERE / "failing_vulkan.c"

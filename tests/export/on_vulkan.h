@@ -1,4 +1,4 @@
-// A device with no optional feature, and buffers in mapped memory.
+// A device with no optional feature unless a macro asks, and buffers in mapped memory.
 typedef VkBuffer Buffer;
 
 static VkInstance instance;
@@ -13,6 +13,10 @@ static kernels_status start(kernels_module** module) {
     if (vkCreateInstance(&about, NULL, &instance) || vkEnumeratePhysicalDevices(instance, &(uint32_t){1}, &adapter) < 0) abort();
     VkDeviceQueueCreateInfo queues = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, NULL, 0, 0, 1, &(float){1}};
     VkDeviceCreateInfo wanted = {.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, .queueCreateInfoCount = 1, .pQueueCreateInfos = &queues};
+#ifdef TKC_PIPELINE_ROBUSTNESS
+    wanted.pNext = &(VkPhysicalDevicePipelineRobustnessFeaturesEXT){VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_ROBUSTNESS_FEATURES_EXT, NULL, VK_TRUE};
+    wanted.ppEnabledExtensionNames = &(const char*){VK_EXT_PIPELINE_ROBUSTNESS_EXTENSION_NAME}, wanted.enabledExtensionCount = 1;
+#endif
     if (vkCreateDevice(adapter, &wanted, NULL, &device)) abort();
     VkQueue queue;
     vkGetDeviceQueue(device, 0, 0, &queue);
