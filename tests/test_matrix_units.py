@@ -17,7 +17,7 @@ from tkc.codegen import emit
 from tkc.codegen.targets import target_for
 from tkc.dsl import parse
 from tkc.ir import driver, units
-from tkc.ir.errors import DeviceError
+from tkc.ir.errors import CompileError, DeviceError
 from tkc.ir.printer import show
 from tkc.ir.target import Target
 from tkc.ir.types import I8
@@ -334,3 +334,33 @@ def test_cooperative_matrices_of_integers_start_from_zero():
     source = emit(compiled("", "nn", target, {"M": 40, "N": 48, "K": 112}, T="i8", R="i32").plan)
     assert "coopMatMulAdd" in source.text
     assert toolchains.binary("glsl", source.units[-1])
+
+
+PAIR = """
+kernel pair(A: f16[M, K], B: f16[2, K, N], out C: f32[2, M, N]):
+    for i, j in grid(M, N):
+        acc: f32[2]
+        for t, k in grid(2, K):
+            acc[t] += A[i, k] * B[t, k, j]
+        for u in range(2):
+            C[u, i, j] = acc[u]
+
+schedule tiled for pair:
+    bx, ii = split(i, {size})
+    by, jj = split(j, {size})
+    ko, ki = split(k, {size})
+    reorder(bx, by, ii, jj)
+    bind(bx, block.x)
+    bind(by, block.y)
+    stage(A, ko, shared)
+    stage(B, ko, shared)
+    tensorize(ii, jj, ki)
+"""
+
+
+def test_an_epilogue_that_loops_over_tiles_of_sums():
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-4, 5, shape).astype(np.float16) for shape in [(21, 32), (2, 32, 36)])
+    np.testing.assert_array_equal(tkc.parse(PAIR.format(size=16)).pair.on(device_for("sm_80"))(a, b), a @ b)
+    with pytest.raises(CompileError, match="only the row and column loops index"):
+        compiled(PAIR.format(size=64), "pair", target_for("cuda", "sm_90"), {})

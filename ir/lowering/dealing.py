@@ -117,10 +117,16 @@ class Dealer:
                 whole = not (extent_of(column) or 1) % self.unit.shape[1] and not any(
                     map(is_matrix, loops(column.body))
                 )
-                return whole and self._totals(column) is not None
+                fetched = self.unit.opaque or self.unit.asynchronous  # whole fragments, ahead of the elements
+                return whole and (not fetched or self._fixed(column)) and self._totals(column) is not None
         common = writes(row.body) - declared(row.body) - self.rows.keys()
         alike = common.isdisjoint(reads(row.body)) and not any(map(is_matrix, loops(row.body)))
         return alike and not uses(row.body).isdisjoint(self.rows)
+
+    def _fixed(self, column: For) -> bool:
+        """Whether the fragments of sums that a column loop uses are known before its body runs."""
+        inner = {*declared(column.body), *(loop.var for loop in loops(column.body))}
+        return all(access.load.free.isdisjoint(inner) for access in accesses(column.body, self.sums.__contains__))
 
     def _totals(self, column: For) -> list[Update] | None:
         """The reductions of a column loop into values of its row, if nothing else ties its iterations together."""
@@ -182,7 +188,8 @@ class Dealer:
         unit, lane, step, near = self.unit, Var("lane"), Var("element"), Var("near")
         (i, _), (j, columns) = grid = self.grid(row, column)
         dealt = accesses(column.body, self.tiles.__contains__)
-        wide = regroup.pays(unit, column) and all(a.buffer in self.sums and not a.write for a in dealt)
+        epilogue = all(a.buffer in self.sums and not a.write for a in dealt)
+        wide = epilogue and self._fixed(column) and regroup.pays(unit, column)
         unit = regroup.in_fours(unit) if wide else unit
         element, number = step * unit.run + near, i * columns + j
         down, across = unit.sums(lane, element)
