@@ -30,6 +30,7 @@ from .types import BOOL, I64, DType
 
 Number = bool | int | float
 Scope = Literal["global", "constant", "shared", "local", "auto"]
+OFF_CHIP = ("global", "auto")  # for a buffer that a block uses and does not declare: arguments, and scratch
 
 
 class Expr:

@@ -74,9 +74,8 @@ class Ordered:
             if not any(x.independent for x in loops(loop.body)) or self.arranged.kind(loop) != "ordered":
                 continue
             gpu = state.target.kind == "gpu"
-            few = points < state.target.units / (4 if gpu else 1) and work >= worth_a_launch(state.target) * launches(
-                loop.body
-            )
+            enough = worth_a_launch(state.target) * launches(loop.body)
+            few = points < state.target.units / (4 if gpu else 1) and work >= enough
             if few or (
                 gpu and points * work >= LONG_STEP and self._shares_an_operand(band, loop, around[: -len(band)])
             ):

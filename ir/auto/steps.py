@@ -7,7 +7,7 @@ from math import prod
 
 from ..analysis.accesses import accesses, accesses_to, placed
 from ..directives.settle import MOST_WRITTEN_OUT, is_exponent
-from ..nodes import Alloc, Buffer, Expr, For, Stmt, Var, While
+from ..nodes import OFF_CHIP, Alloc, Buffer, Expr, For, Stmt, Var, While
 from ..target import Target
 from ..walk import bodies, declared, loops, statements, writes
 from .estimates import TYPICAL_TRIPS
@@ -58,9 +58,7 @@ class Steps:
     def slices(self) -> dict[Buffer, float]:
         """The tensors that a point comes back to, from the most to the least often, with their `bytes`."""
         own, visits = declared(self.nest.body), dict[Buffer, int]()
-        for access in accesses(
-            self.nest.body, lambda b: bool(b.shape) and b not in own and b.scope in ("global", "auto")
-        ):
+        for access in accesses(self.nest.body, lambda b: bool(b.shape) and b not in own and b.scope in OFF_CHIP):
             visits[access.buffer] = visits.get(access.buffer, 0) + prod(map(self.trips, access.path))
         sizes = {buffer: self.bytes(buffer) for buffer in visits}
         reuse = {buffer: visits[buffer] * buffer.dtype.bytes / size for buffer, size in sizes.items()}

@@ -7,7 +7,7 @@ from ..analysis.accesses import accesses
 from ..build import all_of
 from ..facts import Facts
 from ..linear import Linear
-from ..nodes import ZERO, Alloc, Body, Buffer, Const, For, If, Load, Store
+from ..nodes import OFF_CHIP, ZERO, Alloc, Body, Buffer, Const, For, If, Load, Store
 from ..simplify import flat_form, from_zero, simplify_body
 from ..target import Target
 from ..units import nvidia_generation
@@ -60,4 +60,4 @@ def _straight(copy: Body, facts: Facts) -> bool:
 
 
 def _words(to: Buffer, source: Buffer) -> bool:
-    return to.scope == "shared" and source.scope in ("global", "auto") and to.dtype == source.dtype
+    return to.scope == "shared" and source.scope in OFF_CHIP and to.dtype == source.dtype

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from ..build import zero
-from ..nodes import Alloc, Body, For, If, Load, Op, Stmt, Store
+from ..nodes import OFF_CHIP, Alloc, Body, For, If, Load, Op, Stmt, Store
 from ..plan import Atomic, Barrier, Sync, instruction, is_instruction
 from ..walk import map_bodies, statements, transform, writes
 
 START, COMMIT, PUBLISH = Sync("start_copies"), Sync("commit_copies"), Sync("publish")
-DISTANT = ("global", "auto")  # what is still `auto` is the kernel's scratch
 
 
 def bracket_copies(body: Body) -> Body:
@@ -59,7 +58,7 @@ def copy_in_background(body: Body) -> Body:
 def _started(stmt: Stmt) -> Body:
     """A copy that pads with zeros takes its condition along, since a branch around each would be slow."""
     match stmt:
-        case Store(to, Load() as source) if to.buffer.scope == "shared" and source.buffer.scope in DISTANT:
+        case Store(to, Load() as source) if to.buffer.scope == "shared" and source.buffer.scope in OFF_CHIP:
             if (size := to.dtype.bytes * to.dtype.lanes) in (4, 8, 16):
                 return (instruction(f"copy{size}", to, source),)
         case Store(to, Op("select", (inside, source, padding))) if padding == zero(to.dtype):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..analysis.accesses import accesses
 from ..build import cast, loop_over, select, variable
 from ..linear import linear
-from ..nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Store, Var
+from ..nodes import OFF_CHIP, Alloc, Body, Buffer, Const, Expr, For, Load, Op, Store, Var
 from ..types import I32
 from ..units import Unit
 from ..walk import declared
@@ -16,7 +16,7 @@ def pays(unit: Unit, column: For) -> bool:
     own = declared(column.body)
     stores = [access.load for access in accesses(column.body) if access.write and access.buffer not in own]
     rows = all(
-        load.buffer.scope in ("global", "auto")
+        load.buffer.scope in OFF_CHIP
         and load.indices
         and linear(load.indices[-1]).terms.get(column.var) == 1
         and linear(load.buffer.shape[-1]).alignment % 4 == 0

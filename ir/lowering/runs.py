@@ -16,7 +16,7 @@ from ..directives.copies import lanes_for
 from ..evaluate import evaluate
 from ..facts import Facts, extent_of
 from ..linear import Linear, linear
-from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Stmt, Store
+from ..nodes import OFF_CHIP, ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Stmt, Store
 from ..simplify import flat_form
 from ..target import Target
 from ..walk import declared, is_static, map_bodies, map_own, replace_loads, writes
@@ -66,7 +66,7 @@ def vector_runs(body: Body, facts: Facts, target: Target) -> Body:
     written, own = writes(body), declared(body)
 
     def in_memory(buffer: Buffer) -> bool:
-        return bool(buffer.shape) and buffer not in own and buffer.scope in ("global", "auto")
+        return bool(buffer.shape) and buffer not in own and buffer.scope in OFF_CHIP
 
     def visit(stmts: Body, here: Facts) -> Body:
         result: list[Stmt] = []
