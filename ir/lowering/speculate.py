@@ -6,13 +6,13 @@ Past the end of a tile a thread then works on copies of valid data, and its inne
 from collections import defaultdict
 from dataclasses import replace
 
-from ..analysis.accesses import Access, accesses, map_inside, placed
+from ..analysis.accesses import Access, accesses, accesses_to, map_inside, placed
 from ..build import conjuncts, guarded, maximum, minimum, within
 from ..directives.bind import TILES
 from ..facts import Facts, loops_on
 from ..nodes import Alloc, Body, Buffer, Expr, For, If, Load, Stmt, Store, Var
 from ..simplify import holds
-from ..walk import declared, expressions, is_static, replace_expressions, statements, substitute, writes
+from ..walk import declared, expressions, is_static, reads, replace_expressions, statements, substitute, writes
 
 
 def speculate(body: Body, facts: Facts) -> Body:
@@ -21,7 +21,7 @@ def speculate(body: Body, facts: Facts) -> Body:
     for access in accesses(body, lambda buffer: buffer in scopes and bool(buffer.shape)):
         if not access.write:
             readers[access.buffer].append((access, facts.along(access.path)))
-    changing = {buffer for buffer in writes(body) if buffer not in scopes and buffer.scope != "shared"}
+    changing = {buffer for buffer in writes(body) if buffer not in scopes and not _is_a_copy(buffer, body)}
 
     depth = len(facts.loops)  # the block's and the thread's own variables
 
@@ -66,6 +66,14 @@ def speculate(body: Body, facts: Facts) -> Body:
         return (stmt,) if guards is static else guarded(guards, work)
 
     return visit(body, facts)
+
+
+def _is_a_copy(buffer: Buffer, body: Body) -> bool:
+    """Whether shared memory is only filled, so that no thread updates a cell while another strays onto it."""
+    stores = (access for access in accesses_to(buffer, body) if access.write)
+    return buffer.scope == "shared" and all(
+        all(map(is_static, store.guards)) and buffer not in reads([store.stmt]) for store in stores
+    )
 
 
 def _clamped(body: Body, facts: Facts, lanes: set[Var], changing: set[Buffer]) -> Body | None:
