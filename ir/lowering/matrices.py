@@ -17,7 +17,7 @@ from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt,
 from ..plan import Fragment, Sync, instruction
 from ..target import Target
 from ..types import I32, U32
-from ..units import COLUMN, ROW, Unit, unit_for
+from ..units import COLUMN, DEPTH, ROW, Unit, unit_for
 from ..walk import declared, loads, loops, map_bodies, redirect, replace_loads, substitute, transform, uses, writes
 from .bulk import Engine
 from .dealing import Dealer, unrolled
@@ -107,7 +107,7 @@ class _Lanes:
         return transform(body, lambda s: (Alloc(new.get(s.buffer, s.buffer)) if isinstance(s, Alloc) else s,))
 
     def _visit(self, body: Body, ahead: int) -> Body:
-        """`ahead` is that of the nearest loop around the body that runs in order."""
+        """`ahead` is that of the nearest loop around the body that runs in order, if its sums can stay in flight."""
         result: Body = ()
         for stmt in body:
             match stmt:
@@ -116,12 +116,17 @@ class _Lanes:
                 case For(kind="matrix.row") if self.dealer.fits(stmt):
                     result += self.dealer.lower(stmt)
                 case For(kind="serial" | "unroll"):
-                    result += (replace(stmt, body=self._visit(stmt.body, stmt.ahead)),)
+                    result += (replace(stmt, body=self._visit(stmt.body, stmt.ahead * self._only_adds(stmt.body))),)
                     if stmt.ahead and self.unit.asynchronous and any(contractions(stmt.body)):
                         result += (Sync("await_products"),)
                 case _:
                     result += (map_bodies(stmt, lambda inner: self._visit(inner, ahead)),)
         return result
+
+    def _only_adds(self, body: Body) -> bool:
+        """Whether nothing uses the sums here but the products that add to them."""
+        found = accesses(body, self.dealer.sums.__contains__)
+        return all(any(x.kind == DEPTH for x in a.loops) and getattr(a.stmt, "target", None) == a.load for a in found)
 
     def _own(self, operand: Operand, lane: Var, across: Expr, depth: Expr) -> Callable[[Expr], Expr] | None:
         """Gives the elements of an operand's fragment, if the lanes hold them already as a dealt tile."""
@@ -186,7 +191,7 @@ class _Lanes:
         step = instruction(f"{name}_{unit.dtype}_{sums.dtype}", sums, sums, *inputs)
         work = unrolled((*loading, *unrolled((step,), (i, rows), (j, columns))), (k, steps))
         if unit.asynchronous:  # one batch may stay in flight if the copies leave its tiles alone
-            spare = ahead and len(self.products) == 1 and all(_turns(operand.value) > ahead + 1 for operand in operands)
+            spare = ahead and all(_turns(operand.value) > ahead + 1 for operand in operands)
             work = (Sync("start_products"), *work, Sync("commit_products"), Sync("await_products", int(spare)))
         return loop_over(lane, unit.lanes, (*first, *work), "thread.x")
 
