@@ -364,3 +364,54 @@ def test_an_epilogue_that_loops_over_tiles_of_sums():
     np.testing.assert_array_equal(tkc.parse(PAIR.format(size=16)).pair.on(device_for("sm_80"))(a, b), a @ b)
     with pytest.raises(CompileError, match="only the row and column loops index"):
         compiled(PAIR.format(size=64), "pair", target_for("cuda", "sm_90"), {})
+
+
+SCALED = """
+kernel scaled(A: f16[M, 320], B: f16[320, 64], scale: f32[5], out C: f32[M, 64]):
+    for i, j in grid(M, 64):
+        for part in range(5):
+            total = 0.0
+            for k in range(64):
+                total += A[i, 64 * part + k] * B[64 * part + k, j]
+            C[i, j] += total * scale[part]
+
+schedule deep for scaled:
+    b, ii = split(i, 64)
+    reorder(b, part, ii, j)
+    bind(b, block.x)
+    stage(C, b, local)
+    stage(A, part, shared)
+    stage(B, part, shared)
+    tensorize(ii, j, k)
+    pipeline(part, 4)
+"""
+
+
+def test_sums_that_a_step_reads_are_not_left_in_flight():
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-4, 5, shape).astype(np.float16) for shape in [(70, 320), (320, 64)])
+    kernel, scale = tkc.parse(SCALED).scaled.on(device_for("cuda" if opens("cuda") else "sm_90")), np.arange(5.0)
+    assert "wgmma.mma" in kernel.source("cuda", arch="sm_90", M=70)
+    np.testing.assert_array_equal(kernel(a, b, scale.astype(np.float32)), a * scale.repeat(64) @ b)
+
+
+GATED = """
+kernel gated(X: f16[M, K], G: f16[N, K], U: f16[K, N], out Y: f32[M, N], out Z: f32[M, N]):
+    for n, m in grid(N, M):
+        g, u = 0.0, 1.0
+        for k in range(K):
+            g += X[m, k] * G[n, k]
+            u += U[k, n] * X[m, k]
+            Z[m, n] += X[m, k] * U[k, n]
+        Y[m, n] = max(g, 0) * u
+"""
+
+
+def test_several_products_in_one_loop_reach_the_unit(place):
+    random, kernel = np.random.default_rng(0), tkc.parse(GATED).gated.on(device_for(place))
+    x, g, u = (random.integers(-4, 5, shape).astype(np.float16) for shape in [(70, 200), (136, 200), (200, 136)])
+    plan = driver.build(kernel.ir, kernel.device.target, driver.Sizes({"M": 70, "N": 136, "K": 200}), None).plan
+    assert INSTRUCTIONS.search(emit(plan).text)
+    y, z = kernel(x, g, u)
+    np.testing.assert_array_equal(z, x.astype(np.float32) @ u)
+    np.testing.assert_array_equal(y, np.maximum(x.astype(np.float32) @ g.T, 0) * (z + 1))

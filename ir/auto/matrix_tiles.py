@@ -1,6 +1,6 @@
-"""A contraction of narrow types, in tiles for the target's matrix unit."""
+"""Contractions of narrow types, in tiles for the target's matrix unit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -9,10 +9,11 @@ from math import ceil, inf, prod
 from ..analysis.accesses import placed
 from ..build import conjuncts
 from ..directives.tensorize import Factor, product_in
-from ..nodes import Buffer, Expr, For, Load, Var
+from ..facts import Path
+from ..nodes import Buffer, Expr, For, Load, Stmt, Var
 from ..target import Target
 from ..units import Unit, nvidia_generation, unit_for
-from ..walk import declared, is_static, statements, writes
+from ..walk import bodies, declared, is_static, statements, writes
 from .gpu_model import shared_pool
 from .nest import Nest, chain
 from .script import Script
@@ -20,6 +21,7 @@ from .script import Script
 SMALLEST = 8  # extent along any axis that is worth a unit
 MOST_SUMS = 128  # in a lane
 BAND = 8  # rows of blocks that run together, so that they find each other's operands in the cache
+Sides = tuple[list[Var], list[Var]]  # the band's loops that only the first or only the second factor moves with
 
 
 @dataclass(frozen=True)
@@ -34,53 +36,78 @@ class Tiling:
         return self.groups[0] * self.tile[0], self.groups[1] * self.tile[1]
 
 
+@dataclass(frozen=True)
+class Product:
+    cell: Load
+    factors: tuple[Factor, Factor]  # the first moves with the rows
+    guards: list[Expr]
+
+    @staticmethod
+    def of(stmt: Stmt, path: Path, rows: Collection[Var]) -> "Product | None":
+        if not (parts := product_in(stmt)):
+            return None
+        cell, a, b = parts
+        guards = [part for step in path if isinstance(step, Expr) for part in conjuncts(step)]
+        return Product(cell, (a, b) if b.expr.free.isdisjoint(rows) else (b, a), guards)
+
+    def sides(self, nest: Nest) -> Sides:
+        a, b = (factor.expr.free for factor in self.factors)
+        rows, columns = ([loop.var for loop in nest.band if loop.var in own] for own in (a - b, b - a))
+        return rows, columns
+
+
 @dataclass
 class MatrixTiles:
     nest: Nest
     target: Target
-    cell: Load
-    operands: tuple[Load, Load]
-    sides: tuple[list[Var], list[Var]]  # the band's loops that only one operand moves with
+    products: list[Product]
+    sides: Sides
     depth: list[For]
 
     @staticmethod
     def of(nest: Nest, target: Target, finite: bool) -> "MatrixTiles | None":
-        """If the nest is one contraction that a unit can run, with any work before and after each sum."""
-        depth, band = nest.hot, [loop.var for loop in nest.band]
-        if not (depth and band and nest.regular) or nest.fused or chain(depth[0]) != depth or depth[0] not in nest.body:
+        """If the nest's inner loops hold only contractions that a unit can run, with any work before and after."""
+        depth = nest.hot
+        if not (depth and nest.band and nest.regular) or nest.fused or chain(depth[0]) != depth:
             return None
-        inner = [(stmt, path) for stmt, path in placed((depth[0],)) if not hasattr(stmt, "body")]
-        if len(inner) != 1 or not (parts := product_in(inner[0][0])):
+        if depth[0] not in nest.body or not all(loop.independent for loop in nest.band):
             return None
-        cell, a, b = parts
-        if not isinstance(a.value, Load) or not isinstance(b.value, Load) or a.value.dtype != b.value.dtype:
+        inner = [(stmt, path) for stmt, path in placed((depth[0],)) if not bodies(stmt)]
+        if not inner or not (first := Product.of(*inner[0], ())):
             return None
-        if nest.axes[0].var in a.value.free - b.value.free and nest.axes[0].var in cell.indices[-1:]:
-            a, b = b, a
-        if not all(loop.independent for loop in nest.band):
-            return None
-        if not cell.indices and _last_written(nest) in a.value.free - b.value.free:
-            a, b = b, a
-        assert isinstance(a.value, Load) and isinstance(b.value, Load)
-        rows, columns = ([v for v in band if v in x.expr.free - y.expr.free] for x, y in ((a, b), (b, a)))
-        found = MatrixTiles(nest, target, cell, (a.value, b.value), (rows, columns), depth)
-        guards = [part for step in inner[0][1] if isinstance(step, Expr) for part in conjuncts(step)]
-        return found if found._suits(a, b, guards, finite) else None
+        rows, columns = first.sides(nest)
+        along = first.cell.indices[-1] if first.cell.indices else _last_written(nest)
+        turned = along in rows and (not first.cell.indices or along is nest.axes[0].var)
+        sides = (columns, rows) if turned else (rows, columns)
+        products = [product for stmt, path in inner if (product := Product.of(stmt, path, sides[0]))]
+        found = MatrixTiles(nest, target, products, sides, depth)
+        apart = len({product.cell.buffer for product in products}) == len(inner) and len(inner) in (
+            1,
+            len(depth[-1].body),
+        )
+        return found if apart and all(found._suits(product, finite) for product in products) else None
 
-    def _suits(self, a: Factor, b: Factor, guards: list[Expr], finite: bool) -> bool:
-        nest, cell, steps = self.nest, self.cell, {loop.var for loop in self.depth}
-        here = nest.facts.along([*nest.band, *self.depth])
-        either = finite or not cell.dtype.is_float
+    @property
+    def operands(self) -> list[Load]:
+        values = (factor.value for product in self.products for factor in product.factors)
+        return [value for value in dict.fromkeys(values) if isinstance(value, Load)]
+
+    def _suits(self, product: Product, finite: bool) -> bool:
+        nest, cell, steps = self.nest, product.cell, {loop.var for loop in self.depth}
+        here, factors = nest.facts.along([*nest.band, *self.depth]), product.factors
+        either = any if finite or not cell.dtype.is_float else all
         return (
-            a.value.dtype.widened == cell.dtype
+            all(isinstance(f.value, Load) and f.value.dtype == self.operands[0].dtype for f in factors)
+            and self.operands[0].dtype.widened == cell.dtype
+            and product.sides(nest) == self.sides
             and min(*self.extents, nest.trips(self.depth[-1])) >= SMALLEST
             and cell.free.isdisjoint(steps)
             and all(loop.kind == "serial" and loop.start.free.isdisjoint(steps) for loop in self.depth)
             and all(loop.stop.free.isdisjoint([*steps, *self.sides[0], *self.sides[1]]) for loop in self.depth)
             and all(self.depth[-1].var in load.free and not load.checked for load in self.operands)
             and all(all(map(is_static, x.indices)) and x.buffer not in writes(nest.body) for x in self.operands)
-            and all(f.pads(guard, here) for f in (a, b) for guard in f.guards)
-            and all(is_static(g) and (any if either else all)(f.pads(g, here) for f in (a, b)) for g in guards)
+            and all(f.pads(guard, here) for f in factors for guard in f.guards)
+            and all(is_static(g) and either(f.pads(g, here) for f in factors) for g in product.guards)
             and sum(isinstance(stmt, For) for stmt in statements(nest.body)) == len(self.depth)
         )
 
@@ -108,13 +135,17 @@ class MatrixTiles:
         if not (unit := self.unit(tiling)):
             return inf
         nest, target, size = self.nest, self.target, self.operands[0].dtype.bytes
-        (rows, columns), groups = tiling.block, prod(tiling.groups)
-        threads, sums = groups * unit.lanes, prod(tiling.tile) // unit.lanes
-        step = (rows + columns) * tiling.chunk * size
+        (rows, columns), groups, count = tiling.block, prod(tiling.groups), len(self.products)
+        threads, sums = groups * unit.lanes, count * prod(tiling.tile) // unit.lanes
+        lines = sum(columns if load.free.isdisjoint(self.sides[0]) else rows for load in self.operands)
+        step = lines * tiling.chunk * size
         background = nvidia_generation(target) and tiling.stages > 1 and all(self._aligned(x) for x in self.operands)
         shared = tiling.stages * step
         if unit.opaque:
-            shared += tiling.stages * 16 * max(rows + columns, 2 * tiling.chunk) + 8 * groups * unit.count * unit.lanes
+            shared += (
+                tiling.stages * 16 * max(lines, len(self.operands) * tiling.chunk)
+                + 8 * count * groups * unit.count * unit.lanes
+            )
         fragments = sum(tiling.tile) * unit.held * size / 64 if unit.operands else 0
         held = (0 if background else step / threads / 4) + fragments
         registers = sums + held + 40
@@ -129,9 +160,9 @@ class MatrixTiles:
         turns = ceil(blocks / target.units)
         resident = max(1, min(turns, shared_pool(target) // (shared + 1024), int(65536 // (registers * threads))))
         rate = (4096 if unit.asynchronous else 2560 if target.vendor == "nvidia" else 1024) // size
-        multiplying = rows * columns * tiling.chunk / rate / min(1, resident * threads / 128)
+        multiplying = count * rows * columns * tiling.chunk / rate / min(1, resident * threads / 128)
         again = tiling.tile[0] // unit.shape[0] if unit.asynchronous else 1  # each instruction reads the columns anew
-        reading = (groups * (tiling.tile[0] + again * tiling.tile[1]) * tiling.chunk * size + step) / 128
+        reading = (count * groups * (tiling.tile[0] + again * tiling.tile[1]) * tiling.chunk * size + step) / 128
         early = max(tiling.stages - 1 - unit.asynchronous, 0.5) if background else 0.7 + 0.1 * tiling.stages  # steps
         waiting = (60 + 150 / early**2) / resident**0.5
         busy = not unit.asynchronous or len(self.depth) > 1  # the threads load fragments, or gather a tile, all at once
@@ -156,16 +187,16 @@ class MatrixTiles:
         steps = script.fuse([*(loop.var for loop in self.depth[:-1]), depth["o"]])
         blocks = [*batch, rows["b"], columns["b"], *([rows["s"]] if banded else [])]
         groups = [side["g"] for side in (rows, columns) if "g" in side]
-        tile = [rows["i"], columns["i"], depth["i"]]
-        script.reorder([*blocks, *groups, steps, *tile])
+        script.reorder([*blocks, *groups, steps, rows["i"], columns["i"], depth["i"]])
         script.bind_blocks(blocks)
         for axis, var in zip("yz", groups[::-1], strict=False):
             script.add("bind", var, f"thread.{axis}")
-        if self.cell.buffer not in declared(nest.body):
-            script.stage(self.cell.buffer, [*blocks, *groups][-1], "local")
+        for buffer in (each.cell.buffer for each in self.products if each.cell.buffer not in declared(nest.body)):
+            script.stage(buffer, [*blocks, *groups][-1], "local")
         for buffer in dict[Buffer, None].fromkeys(load.buffer for load in self.operands):
             script.stage(buffer, steps, "shared")
-        script.add("tensorize", *tile)
+        for var in script.distribute(depth["i"], len(self.products)):
+            script.add("tensorize", rows["i"], columns["i"], var)
         script.add("pipeline", steps, tiling.stages)
 
 

@@ -63,6 +63,14 @@ class Script:
         self._replace(chain, [fused])
         return fused
 
+    def distribute(self, loop: Var, statements: int) -> list[Var]:
+        """A copy of an innermost loop for each of its statements."""
+        if statements == 1:
+            return [loop]
+        self.add("distribute", loop)
+        self._replace([loop], copies := [Var(loop.name) for _ in range(statements)])
+        return copies
+
     def reorder(self, order: list[Var]) -> None:
         if len(order) > 1:
             self.add("reorder", *order)

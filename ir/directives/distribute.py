@@ -31,9 +31,13 @@ def distribute(loop: For, facts: Facts, apart: Callable[[For], bool], singly: bo
     def wanted(stmt: Stmt) -> bool:
         return any(map(apart, loops([stmt])))
 
+    def opened(stmt: If) -> bool:
+        """A guard around everything, as a ragged split leaves, keeps no statements together."""
+        return wanted(stmt) or (singly and len(loop.body) == 1 and is_static(stmt.condition) and not stmt.orelse)
+
     if breaks(loop.body):
         raise Refusal(f"cannot move {loop.var.name}: it has a `break`")
-    items = list(_open(loop.body, (), wanted, {loop.var, *writes(loop.body)}))
+    items = list(_open(loop.body, (), opened, {loop.var, *writes(loop.body)}))
     groups: list[list[Item]] = []
     for item in (item for item in items if not isinstance(item[1], Alloc)):
         if groups and not singly and not wanted(item[1]) and not wanted(groups[-1][0][1]):
@@ -93,7 +97,7 @@ def largest_extent(loop: For, facts: Facts) -> Expr:
 
 
 def _open(
-    body: Body, guards: tuple[Expr, ...], wanted: Callable[[Stmt], bool], changing: set[Var | Buffer]
+    body: Body, guards: tuple[Expr, ...], wanted: Callable[[If], bool], changing: set[Var | Buffer]
 ) -> Iterator[Item]:
     """The statements of a body and of its `if`s that hold a wanted one, each with its conditions."""
     for stmt in body:

@@ -15,10 +15,10 @@ from ..analysis.reductions import Update, reduction_in
 from ..build import all_of, cast, conjuncts, guarded, select, within, zero
 from ..facts import Facts, Path, extent_of
 from ..nodes import Body, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var
-from ..simplify import from_zero, holds, simplify
+from ..simplify import from_zero, holds, simplify, without
 from ..target import Target
 from ..units import DEPTH, MATRIX_AXES, Unit, unit_for
-from ..walk import declared, is_static, loops, statements, substitute, transform
+from ..walk import declared, is_static, loops, reads, statements, substitute, transform, writes
 from .bind import is_concurrent, mark
 from .refusal import Refusal
 from .reorder import sink_all
@@ -170,6 +170,9 @@ class Tensorizing:
             match stmt, stores:
                 case If(condition, yes, ()), [Store(Load(buffer), Const())]:
                     return guarded((part for part in conjuncts(condition) if part not in spared[buffer]), yes)
+                case If(_, _, ()), [_, _, *_] if _start_apart(stmt, stores) and writes(stores) & set(spared):
+                    alone = (without((stmt,), writes(stores) - writes([store])) for store in stores)
+                    return tuple(new for (one,) in alone for new in start_whole(one))
             return (stmt,)
 
         def change(loop: For, outside: Facts) -> Body:
@@ -207,6 +210,11 @@ class Tensorizing:
             return guarded(around, nest(product.loops, (update,)))
 
         return transform(map_loops(body, facts, chosen, change), start_whole) if self.depth else body
+
+
+def _start_apart(guard: Stmt, stores: list[Stmt]) -> bool:
+    """Whether the statements under a guard each write an array of their own, and nothing there reads memory."""
+    return len(writes(stores)) == len(stores) and not any(isinstance(symbol, Buffer) for symbol in reads([guard]))
 
 
 def _safe(value: Expr, facts: Facts) -> bool:
