@@ -67,7 +67,8 @@ def _hoisted_read(store: Store, body: Body, written: Collection[Buffer]) -> bool
     if not (cheap and read[0].indices) or read[0].buffer in written:
         return False
     found = accesses_to(store.target.buffer, body)  # one is made in every case, so a bad index is still met
-    return any((a.loops or isinstance(a.stmt, For)) and len(a.loops) == len(a.path) for a in found)
+    narrow = read[0].dtype.bits < 32 and len(nodes) - len(list(subexpressions(read[0]))) <= 1  # for a matrix unit
+    return any((narrow or a.loops or isinstance(a.stmt, For)) and len(a.loops) == len(a.path) for a in found)
 
 
 def privatise_variables(body: Body, facts: Facts) -> Body:

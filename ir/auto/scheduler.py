@@ -23,6 +23,7 @@ from .fusion import Fusion
 from .gpu_rows import GpuRows
 from .gpu_steps import GpuSteps
 from .gpu_tiles import GpuTiles
+from .matrix_moves import MatrixMoves
 from .matrix_rows import MatrixRows
 from .matrix_tiles import MatrixTiles
 from .nest import Nest
@@ -65,11 +66,13 @@ def proposals(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[tuple[Di
 
 def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
     arranged = Arrangement(Scheduling(kernel, target), Estimates(kernel, sizes))
-    bands, ordered = Bands(arranged), Ordered(arranged)
+    bands, ordered, matrices = Bands(arranged), Ordered(arranged), MatrixMoves(arranged)
     arranged.arrange(
         ordered.inspections,
         bands.gatherings,
         bands.moves,
+        matrices.packings,
+        matrices.isolations,
         bands.mergers,
         bands.divisions,
         ordered.wavefronts,

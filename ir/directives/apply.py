@@ -24,6 +24,7 @@ from .claim import claim
 from .distribute import separate
 from .fuse import fuse
 from .merge import merge
+from .pack import pack
 from .pipeline import pipeline
 from .producers import Producer, inline, producer_of
 from .refusal import Dependence, Refusal
@@ -49,6 +50,7 @@ USAGE = {
     "skew": "skew(i, j, 1)",
     "segments": "segments(s)",
     "claim": "claim(i)",
+    "pack": "pack(k)",
     "alternate": "alternate(t) or alternate(t, 2)",
     "bind": "bind(i, block.x)",
     "parallel": "parallel(i)",
@@ -61,7 +63,7 @@ USAGE = {
     "tensorize": "tensorize(ii, ji, ki)",
 }
 # While only these have run, zeros are still implicit.
-ARRANGING = ("reorder", "distribute", "merge", "skew", "alternate")
+ARRANGING = ("reorder", "distribute", "merge", "skew", "pack", "alternate")
 
 
 @dataclass
@@ -165,6 +167,10 @@ class Scheduling:
             case "segments" | "claim", [Name() as loop], 0:
                 self._change(self.loops(loop), segments if directive.name == "segments" else claim)
                 self.body = mark_independent(self.body, self.facts)
+            case "pack", [Name() as loop], 0:
+                if self.source is not None:
+                    raise Refusal("pack must come before the directives that split or bind loops")
+                self.body = pack(self.body, self.facts, self.loops(loop))
             case "alternate", [Name() as loop, *rest], 0 if rest in ([], [1], [2]):
                 self._alternate(self.loops(loop), rest == [2])
             case "bind", [Name() as loop, Name(axis, None)], 0:

@@ -1,0 +1,60 @@
+"""Freeing a large product of narrow types from what would keep it off the matrix unit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import dropwhile
+
+from ..directives.pack import NarrowProduct, reach
+from ..nodes import Alloc, For, Var
+from ..units import units
+from .arrange import Arrangement, Move
+from .matrix_tiles import MatrixTiles
+from .nest import Nest
+from .script import Script
+
+SHORTEST_SIDE, SHORTEST_DEPTH = 32, 128  # at which the unit repays a trip through scratch memory
+
+
+@dataclass
+class MatrixMoves:
+    arranged: Arrangement
+
+    def _products(self) -> Iterator[tuple[NarrowProduct, list[For]]]:
+        """Each with the loops around it."""
+        target, sizes = self.arranged.state.target, self.arranged.sizes
+        for loop, outer in self.arranged.free_loops():
+            for product in filter(None, map(NarrowProduct.of, loop.body)):
+                around, (a, b) = [*outer, loop], (factor.free for factor in product.factors)
+                rows, columns, both = ([x for x in around if x.var in own] for own in (a - b, b - a, a & b))
+                depth = [x for x in both if x.var not in product.cell.free and not x.independent]
+                wide = min(sizes.runs(rows), sizes.runs(columns)) >= SHORTEST_SIDE
+                if wide and sizes.runs(depth) >= SHORTEST_DEPTH and any(units(target, product.dtype)):
+                    yield product, around
+
+    def packings(self) -> Iterator[Move]:
+        """A factor that is gathered or computed becomes a tensor, if each of its values serves many sums."""
+        for product, around in self._products():
+            served = ([x for x in reach(f, tuple(around)) if x.var not in f.free] for f in product.computed)
+            if min(map(self.arranged.sizes.runs, served), default=0) >= SHORTEST_SIDE:
+                yield Move("pack", (around[-1].var,), grows=True)
+
+    def isolations(self) -> Iterator[Move]:
+        """A product gets a nest to itself, by distributing the loops around it from the innermost outward."""
+        state = self.arranged.state
+        for product, around in self._products():
+            nests = (Nest.of(x, state.facts.along(around[:n]), self.arranged.sizes) for n, x in enumerate(around))
+            if not product.computed and not any(MatrixTiles.of(x, state.target, state.kernel.fast_math) for x in nests):
+                moving = product.factors[0].free | product.factors[1].free
+                inner = around[next(n for n, loop in enumerate(around) if loop.var in moving) :]
+                if chosen := tuple(loop.var for loop in dropwhile(_is_perfect, inner[::-1])):
+                    yield Move("distribute", chosen, grows=True, write=partial(_distribute, chosen))
+
+
+def _is_perfect(loop: For) -> bool:
+    return sum(not isinstance(stmt, Alloc) for stmt in loop.body) == 1
+
+
+def _distribute(chosen: tuple[Var, ...], script: Script) -> None:
+    for var in chosen:
+        script.add("distribute", var)

@@ -1,0 +1,119 @@
+"""`pack`: working out a product's factors beforehand, as tensors of a type that a matrix unit takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ..analysis.accesses import nest, placed
+from ..analysis.reductions import Update, reduction_in
+from ..build import cast, guarded
+from ..facts import Facts, Path, loops_on
+from ..nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt, Store, Var
+from ..simplify import renew
+from ..types import BF16, F16, I8, DType
+from ..walk import breaks, is_static, loads, replace_statement, subexpressions, writes
+from .distribute import largest_extent
+from .refusal import Refusal
+from .tensorize import Factor
+
+WHOLE = {F16: (-2048, 2048), BF16: (-256, 256), I8: I8.limits}  # the integers that each type holds exactly
+
+
+@dataclass(frozen=True)
+class NarrowProduct:
+    """`cell += a * b`, where a narrow type holds every value of both factors."""
+
+    cell: Load
+    factors: tuple[Expr, Expr]
+    dtype: DType
+
+    @staticmethod
+    def of(stmt: Stmt) -> NarrowProduct | None:
+        match reduction_in(stmt):
+            case Update("add", (cell,), (Op("mul", (a, b)),)):
+                pass
+            case Update("add", (cell,), (Op("neg", (Op("mul", (a, b)),)),)):
+                a = Op("neg", (a,), a.dtype)
+            case _:
+                return None
+        present = {node.dtype for node in subexpressions(a * b)}
+        narrow = (t for t in WHOLE if t in present and t.widened == cell.dtype and _holds(t, a) and _holds(t, b))
+        return next((NarrowProduct(cell, (a, b), dtype) for dtype in narrow), None)
+
+    @property
+    def computed(self) -> list[Expr]:
+        """The factors that are no plain read of that type."""
+
+        def plain(value: Expr) -> bool:
+            return isinstance(value, Load) and value.dtype == self.dtype and all(map(is_static, value.indices))
+
+        return [factor for factor in self.factors if not plain(Factor.of(factor).value)]
+
+
+def _holds(dtype: DType, value: Expr) -> bool:
+    if value.dtype == dtype:
+        return True
+    if not value.dtype.is_float:
+        low, high = Facts().interval(value)
+        return WHOLE[dtype][0] <= low and high <= WHOLE[dtype][1]
+    match value:
+        case Const(number):
+            return float(number).is_integer() and abs(number) <= WHOLE[dtype][1]
+        case Op("cast", (inner,)) if value.dtype.bits >= 32:
+            return _holds(dtype, inner)
+        case Op("neg" | "abs" | "min" | "max", args) | Op("select", (_, *args)):
+            return all(_holds(dtype, arg) for arg in args)
+    return False
+
+
+def pack(body: Body, facts: Facts, chosen: set[Var]) -> Body:
+    """Each computed factor of a product directly inside a chosen loop gets a scratch tensor, and a nest to fill it."""
+
+    def pending() -> tuple[Stmt, Path, NarrowProduct] | None:
+        inside = ((s, path) for s, path in placed(body) if any(x.var in chosen for x in loops_on(path)[-1:]))
+        return next(((s, path, found) for s, path in inside if (found := NarrowProduct.of(s)) and found.computed), None)
+
+    if not pending():
+        raise Refusal("that loop sums no product of narrow factors that are more than reads")
+    while found := pending():
+        stmt, path, product = found
+        factor = product.computed[0]
+        around = reach(factor, path)
+        if not around:
+            raise Refusal("the factor is under a condition, or the loop changes what it reads")
+        cell, filling = _panel(factor, product.dtype, around, facts.along(path[: -len(around)]))
+        a, b = (cast(cell, factor.dtype) if each is factor else each for each in product.factors)
+        rest = replace_statement((around[0],), stmt, (Store(product.cell, product.cell + a * b),))
+        body = replace_statement(body, around[0], (*filling, *rest))
+    return body
+
+
+def reach(factor: Expr, path: Path) -> list[For]:
+    """The innermost loops around a factor that leave its inputs alone, and run in full over a rectangle."""
+    around: list[For] = []
+    for step in path[::-1]:
+        if not isinstance(step, For) or breaks(step.body) or not factor.free.isdisjoint(writes([step])):
+            break
+        if step.kind != "serial" or not (is_static(step.start) and is_static(step.stop)):
+            break
+        if any(step.var in loop.start.free | loop.stop.free for loop in around):
+            break
+        around.insert(0, step)
+    return around
+
+
+def _panel(factor: Expr, dtype: DType, around: list[For], facts: Facts) -> tuple[Load, Body]:
+    """The element that stands for a factor, and the statements that set it. Axes keep their order in its reads."""
+    read = sorted(loads(factor), key=lambda load: -len(load.indices))
+    indices = [index for load in read[:1] for index in load.indices]
+
+    def axis(loop: For) -> int:
+        return max((n for n, index in enumerate(indices) if loop.var in index.free), default=-1)
+
+    own = sorted((loop for loop in around if loop.var in factor.free), key=axis)
+    name = f"{read[0].buffer.name if read else 'factor'}_packed"
+    buffer = Buffer(name, dtype, tuple(largest_extent(loop, facts) for loop in own))
+    cell = buffer[tuple(loop.var - loop.start for loop in own)]
+    running = [loop.start < loop.stop for loop in around if loop not in own]
+    free = tuple(replace(loop, independent=True, promised=False) for loop in own)
+    return cell, (Alloc(buffer), *renew(guarded(running, nest(free, (Store(cell, cast(factor, dtype)),)))))

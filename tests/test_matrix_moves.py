@@ -1,0 +1,82 @@
+"""Products that reach a matrix unit only once their factors are packed, or their loops are distributed."""
+
+import numpy as np
+import pytest
+from conftest import opens
+from test_matrix_units import INSTRUCTIONS, device_for
+
+import tkc
+from tkc.codegen.targets import target_for
+from tkc.ir import driver
+
+HEAD = "kernel f(A: {}[M, K], B: {}[K, N], rows: i32[M], out C: f32[M, N]):\n    for i, j in grid(M, N):\n"
+SUM = "s = 0.0\nfor k in range(K):\n    {}\nC[i, j] = s"
+CASES = {
+    "named": ("f16 f16", SUM.format("x = A[i, k]\n    s += x * B[k, j]"), lambda a, b, rows: a @ b),
+    "subtracted": ("f16 f16", SUM.format("s -= A[i, k] * B[k, j]"), lambda a, b, rows: -a @ b),
+    "gathered": ("f16 f16", SUM.format("s += A[rows[i], k] * B[k, j]"), lambda a, b, rows: a[rows] @ b),
+    "mixed": ("f16 i8", SUM.format("s += max(A[i, k], 0) * B[k, j]"), lambda a, b, rows: a.clip(0) @ b),
+    "rounded": ("f32 f32", SUM.format("s += f16(A[i, k]) * f16(B[k, j])"), lambda a, b, rows: a @ b),
+    "beside a sum": (
+        "f16 f16",
+        "t = 0.0\n" + SUM.format("s += A[i, k] * B[k, j]\n    t += A[i, k]") + " * t",
+        lambda a, b, rows: a @ b * a.sum(1, keepdims=True),
+    ),
+    "two loops": (
+        "f16 f16",
+        SUM.format("s += A[i, k] * B[k, j]") + "\nfor k in range(1, K):\n    C[i, j] += A[i, k - 1] * B[k, j]",
+        lambda a, b, rows: a @ b + a[:, :-1] @ b[1:],
+    ),
+}
+TYPES = {"f16": np.float16, "f32": np.float32, "i8": np.int8}
+
+
+def kernel(types, body, schedule=""):
+    text = HEAD.format(*types.split()) + "".join(f"        {line}\n" for line in body.split("\n"))
+    return tkc.parse(text + f"schedule s for f:\n    {schedule}\n" * bool(schedule)).f
+
+
+def arguments(types, m=37, k=136, n=40):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-4, 5, shape).astype(TYPES[t]) for shape, t in zip([(m, k), (k, n)], types.split()))
+    return a, b, random.integers(0, m, m).astype(np.int32)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_product_is_brought_to_the_unit(name):
+    where = "cuda" if opens("cuda") else "sm_90"
+    types, body, expected = CASES[name]
+    f, (a, b, rows) = kernel(types, body), arguments(types)
+    assert INSTRUCTIONS.search(f.source("cuda", arch="sm_90", M=37, K=136, N=40))
+    np.testing.assert_array_equal(f.on(device_for(where))(a, b, rows), expected(a.astype("f4"), b.astype("f4"), rows))
+
+
+@pytest.mark.parametrize(
+    ("types", "product"),
+    [
+        ("f16 f32", "A[i, k] * B[k, j]"),
+        ("f16 f16", "(A[i, k] + 1) * B[k, j]"),
+        ("f16 f16", "max(A[i, k], 0.1) * B[k, j]"),
+    ],
+)
+def test_a_factor_that_the_narrow_type_would_round_is_not_packed(types, product):
+    body = SUM.format(f"s += {product}")
+    assert not INSTRUCTIONS.search(kernel(types, body).source("cuda", arch="sm_90", M=64, K=256, N=64))
+    with pytest.raises(tkc.CompileError, match="no product of narrow factors"):
+        kernel(types, body, "pack(k)").source("cuda")
+
+
+def test_a_packed_gather_is_checked_only_where_the_loops_make_it():
+    types, body, _ = CASES["gathered"]
+    packed = kernel(types, body, "pack(k)").on("opencl")
+    a, b, rows = arguments(types, 5, 3, 2)
+    assert packed(a, b[:, :0].copy(), rows + 5).shape == (5, 0)
+    with pytest.raises(tkc.BoundsError):
+        packed(a, b, rows + 5)
+
+
+def test_a_small_product_gets_no_scratch():
+    f = kernel(*CASES["gathered"][:2])
+    assert not driver.build(
+        f.ir, target_for("cuda", "sm_90"), driver.Sizes({"M": 64, "K": 16, "N": 8}), None
+    ).plan.scratch
