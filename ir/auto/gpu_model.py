@@ -71,7 +71,7 @@ class Tiling:
 
     def can_lie_lengthwise(self, ref: Reference) -> bool:
         plain = self.background and ref.bytes == 4 and not ref.written and self.inner.nest.alone(ref)
-        along = self.inner.long is not None and ref.strides.get(self.inner.long.var) == 1
+        along = self.inner.long is not None and ref.strides.get(self.inner.long.var) == 1 and ref.alignment % 4 == 0
         return plain and along and not ref.strides[self.lane] and len(self.threads) > 1 and self.chunk % 4 == 0
 
     @cached_property

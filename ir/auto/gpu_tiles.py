@@ -16,7 +16,7 @@ from .script import Option, Script
 from .search import Point, ladder, ranked
 from .tiles import LONGEST_UNROLLED, Inner, accumulated, align_stores, arithmetic, partial_sums, unrollable
 
-MOST_HELD = 128  # elements of one tensor in a thread's registers
+MOST_HELD, MOST_KEPT = 100, 128  # elements of one tensor in a thread's registers: for one use, or for a long loop
 SHORT = 4  # iterations of an axis that every thread takes whole
 FAR = 256  # elements between iterations that have nothing to share
 Pieces = dict[Var, dict[str, Var]]
@@ -204,7 +204,7 @@ class GpuTiles:
         inner, held = tiling.inner, dict[Buffer, bool]()
         for ref in self.nest.references:
             fixed = all(var in inner.unrolled or not ref.strides[var] for var in ref.loops)
-            small = 1 < tiling.elements(ref) <= MOST_HELD
+            small = 1 < tiling.elements(ref) <= (MOST_KEPT if inner.long and not streaming else MOST_HELD)
             plain = tiling.held and ref.affine and not ref.written and ref not in tiling.staged and self.nest.regular
             timely = inner.streams(ref) if streaming else fixed
             held[ref.buffer] = held.get(ref.buffer, True) and small and plain and timely
