@@ -309,3 +309,17 @@ def test_ragged_tiles_of_arguments_and_of_scratch_are_copied_in_the_background()
         stores = [s for s in statements(function.body) if isinstance(s, Store) and s.target.buffer.scope == "shared"]
         assert stores and all(is_instruction(store, "copy") for store in stores)
     check(CHAIN, compiled, A=numbers(9, 35), X=numbers(35, 35))
+
+
+SPLAT = """
+kernel f(X: i32[N], out Y: f32[4096]):
+    for n in range(N):
+        for d in range(4):
+            Y[(X[n] + d) % 4096] += d
+"""
+
+
+def test_a_cpu_scatters_into_a_copy_when_each_turn_makes_several_updates():
+    compiled = build(SPLAT, CPU, N=8 * 4096 * CPU.units)
+    assert "stage" in used(compiled)
+    check(SPLAT, compiled, X=RANDOM.integers(0, 4096, 50).astype(np.int32))

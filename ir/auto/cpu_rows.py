@@ -55,5 +55,5 @@ class CpuRows(Rows):
             if spread:
                 script.add("bind", parts["b"], "block.x")
                 for bins in sorted(sweep.found.scatters, key=lambda buffer: buffer.name):
-                    if nest.sizes.count(bins) * 4 <= share:
+                    if nest.sizes.count(bins) * 2 <= share * nest.sizes.runs(loops(sweep.loops[-1].body)):
                         script.stage(bins, parts["b"], "local")

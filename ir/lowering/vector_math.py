@@ -195,6 +195,17 @@ class Widener:
         rows = [(form.const - low) // dtype.lanes for form in forms]
         return tuple(array[Const(n), Const(form.const - low - starts[n])] for n, form in zip(rows, forms, strict=True))
 
+    def steered(self, load: Load, facts: Facts) -> Load:
+        """A lane that is switched off reads the start of an axis in place of leaving it, and so needs no branch."""
+
+        def inside(index: Expr, extent: Expr) -> Expr:
+            if holds(valid := within([index], [extent]), facts):
+                return index
+            index = select(valid, index, zero(index.dtype))
+            return self.keep("at", self.vector(index, facts, ())) if self.lane in index.free else index
+
+        return replace(load, indices=tuple(map(inside, load.indices, load.buffer.shape)))
+
     def safe(self, expr: Expr, facts: Facts, mask: Mask) -> bool:
         """Whether the lanes that are switched off can make an expression's reads too."""
         return not mask or all(holds(within(load.indices, load.buffer.shape), facts) for load in loads(expr))
@@ -226,6 +237,8 @@ class Widener:
                 steady = all(self.safe(index, facts, mask) for index in expr.indices)
                 if steady and expr.buffer in self.globals and (whole := self.run(expr, facts)):
                     return self.only(whole, facts, mask)
+                if steady and expr.buffer in self.inputs and all(holds(n > 0, facts) for n in expr.buffer.shape):
+                    return Op("pack", self.gathered(self.steered(expr, facts), facts), dtype)
                 cell = self.keep(expr.buffer.name, Op("broadcast", (zero(expr.dtype),), dtype))
                 self.setup += self.each_lane((Store(cell, expr),), mask)
                 return Load(cell.buffer, (ZERO,), dtype)
