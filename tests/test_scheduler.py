@@ -323,3 +323,19 @@ def test_a_cpu_scatters_into_a_copy_when_each_turn_makes_several_updates():
     compiled = build(SPLAT, CPU, N=8 * 4096 * CPU.units)
     assert "stage" in used(compiled)
     check(SPLAT, compiled, X=RANDOM.integers(0, 4096, 50).astype(np.int32))
+
+
+THIN = """
+kernel f(X: f32[N, 8], out Y: f32[8, 8]):
+    for a, b in grid(8, 8):
+        total = 1.0
+        for n in range(N):
+            total += X[n, a] * X[n, b]
+        Y[a, b] = abs(total)
+"""
+
+
+def test_a_few_long_sums_use_every_core():
+    compiled = build(THIN, CPU, N=1 << 20)
+    assert max(threads(compiled, N=1 << 20)) >= 4 * CPU.units
+    check(THIN, compiled, X=numbers(70, 8))

@@ -10,13 +10,14 @@ from .nest import Nest
 from .references import Reference
 from .script import Script
 from .search import Point, ladder, ranked
-from .tiles import Inner, accumulated, align_stores, arithmetic, border_share, unrollable
+from .tiles import Inner, accumulated, align_stores, arithmetic, border_share, partial_sums, unrollable
 
 FIRST_LEVEL, SECOND_LEVEL = 24 << 10, 600 << 10  # bytes of each cache that an operand may fill
 LEAST_REUSE = 12  # tiles that read an element, for packing to pay
 TASK = 20_000  # operations, below which starting a block is felt
 STRETCH = 256  # elements that a block takes along each row that it transposes
 PAGE = 4096  # bytes in which the cache's prefetcher follows one stream
+LONG_SUM, CHUNKS = 1 << 15, 8  # iterations of a sum that too few tiles share out, and its parts for each core
 LONGEST_BODY = 700  # instructions in one unrolled stretch
 
 
@@ -153,6 +154,12 @@ class CpuTiles:
             left = max(left / each, 1) if each == tiles[var] or var is turned else 1
             pieces[var] = script.split(var, s=each, v=vectors[var], i=self.lanes if var is lane else 1)
         blocks, serial = ([pieces[var][part] for var in order if part in pieces[var]] for part in "bs")
+        sums = partial_sums(nest, inner.rolled[0]) if inner.rolled else []
+        shared = sums and prod(tiles.values()) < CHUNKS * self.target.units and nest.trips(inner.rolled[0]) >= LONG_SUM
+        if shared:  # which also keeps each running sum short, and so more exact
+            first = inner.rolled[0]
+            length = min(ceil(nest.trips(first) / CHUNKS / self.target.units), 1 << 24)
+            blocks.insert(0, script.split(first.var, r=length)["b"])
         tile = [pieces[var]["v"] for var in self.axes[::-1] if "v" in pieces[var]]
         vector = [pieces[lane]["i"]] if "i" in pieces[lane] else []
         script.reorder(blocks + serial + tile + vector)
@@ -165,7 +172,7 @@ class CpuTiles:
         innermost = (blocks + serial)[-1]
         for buffer in nest.fused:
             script.add("compute_at", buffer, innermost)
-        for buffer in accumulated(nest):
+        for buffer in dict.fromkeys([*accumulated(nest), *(sums if shared else ())]):
             script.stage(buffer, innermost, "local")
         for ref, place in places.items():
             along = None if nest.alone(ref) else nest.telling(ref, (var for var in self.axes if cells[var] > 1))
