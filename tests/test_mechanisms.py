@@ -371,3 +371,23 @@ def test_an_nvidia_gpu_scans_in_one_pass():
     assert len(plan.functions) == 1 and "volatile" in emit(plan).text
     x = numbers(8400)
     check(plan, x, x.cumsum())
+
+
+TWICE = """
+kernel f(X: f32[7, 3], out Y: f32[3]):
+    T: f32[3]
+    for i in range(3):
+        for j in range(i, 7):
+            T[i] += X[j, i] if j != 2 else 2 * X[j, i]
+    for i, k in grid(3, 3):
+        Y[i] += (T[k - 1] if k > 0 else 0) + T[2 - k]
+"""
+
+
+def test_a_read_on_both_sides_of_a_condition_is_clamped_for_both():
+    plan, x = (
+        build(TWICE, "b, t = split(i[1], 4); bind(b, block.x); bind(t, thread.x); compute_at(T, t)"),
+        numbers(7, 3),
+    )
+    sums = np.tril(x).sum(0) + x[2]
+    check(plan, x, np.full(3, sums[:2].sum() + sums.sum(), np.float32))

@@ -76,20 +76,28 @@ def _is_a_copy(buffer: Buffer, body: Body) -> bool:
     )
 
 
+def _always(condition: Expr, places: list[Facts]) -> bool:
+    return all(holds(condition, here) for here in places)
+
+
 def _clamped(body: Body, facts: Facts, lanes: set[Var], changing: set[Buffer]) -> Body | None:
     """The body with its reads kept in bounds, if that is cheap."""
     clamps: dict[Expr, Expr] = {}
-    for access in accesses(body):
-        load, here = access.load, facts.along(access.path)
+    places: dict[Load, list[Facts]] = defaultdict(list)  # one read may stand under several conditions
+    found = accesses(body)
+    for access in found:
+        places[access.load].append(facts.along(access.path))
+    for access in found:
+        load = access.load
         indices = list(load.indices)
         if load.buffer in changing:
             return None
         for n, (index, extent) in enumerate(zip(load.indices, load.buffer.shape, strict=True)):
-            if not holds(within([index], [extent]), here):
+            if not _always(within([index], [extent]), places[load]):
                 cheap = is_static(index) and index.free.isdisjoint(lanes) and load.buffer.scope != "local"
-                if access.write or not cheap or not holds(extent > 0, here):
+                if access.write or not cheap or not _always(extent > 0, places[load]):
                     return None
-                low = index if holds(index >= 0, here) else maximum(index, 0)
+                low = index if _always(index >= 0, places[load]) else maximum(index, 0)
                 indices[n] = minimum(low, extent - 1)
                 clamps[load] = replace(load, indices=tuple(indices))
     return replace_expressions(body, clamps)
