@@ -1,4 +1,4 @@
-"""Ten workloads that the scheduler is not fitted to, with their peers: `python -m benchmarks --suite held-out`."""
+"""Ten workloads that were first timed unseen, with their peers: `python -m benchmarks --suite held-out`."""
 
 from collections.abc import Callable
 
