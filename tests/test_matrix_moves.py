@@ -80,3 +80,18 @@ def test_a_small_product_gets_no_scratch():
     assert not driver.build(
         f.ir, target_for("cuda", "sm_90"), driver.Sizes({"M": 64, "K": 16, "N": 8}), None
     ).plan.scratch
+
+
+@pytest.mark.parametrize(
+    "loops",
+    [
+        "for j in range(min(i + 1, N)):\n            for k in range(K):",
+        "if rows[i] > 0:\n            for j, k in grid(N, K):",
+    ],
+    ids=["triangle", "condition"],
+)
+def test_no_thread_packs_a_factor_for_itself(loops):
+    head = HEAD.format("f16", "f16").replace("i, j in grid(M, N)", "i in range(M)")
+    f = tkc.parse(f"{head}        {loops}\n                C[i, j] += A[rows[i], k] * abs(B[k, j])\n").f
+    sizes = driver.Sizes({"M": 4096, "K": 4096, "N": 4096})
+    assert not driver.build(f.ir, target_for("cuda", "sm_90"), sizes, None).plan.scratch

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import dropwhile
 
+from ..analysis.accesses import placed
 from ..directives.pack import NarrowProduct, reach
-from ..nodes import Alloc, For, Var
+from ..facts import Path, loops_on
+from ..nodes import Alloc, Expr, For, Var
 from ..units import units
 from .arrange import Arrangement, Move
 from .matrix_tiles import MatrixTiles
@@ -34,10 +36,18 @@ class MatrixMoves:
 
     def packings(self) -> Iterator[Move]:
         """A factor that is gathered or computed becomes a tensor, if each of its values serves many sums."""
+        paths = {id(stmt): path for stmt, path in placed(self.arranged.state.body)}
         for product, around in self._products():
-            served = ([x for x in reach(f, tuple(around)) if x.var not in f.free] for f in product.computed)
-            if min(map(self.arranged.sizes.runs, served), default=0) >= SHORTEST_SIDE:
+            path = (*paths[id(around[-1])], around[-1])
+            if product.computed and all(self._repays(factor, path) for factor in product.computed):
                 yield Move("pack", (around[-1].var,), grows=True)
+
+    def _repays(self, factor: Expr, path: Path) -> bool:
+        """Inside an independent loop, each thread would fill a copy of its own."""
+        inside = reach(factor, path)
+        if not inside or any(loop.independent for loop in loops_on(path[: -len(inside)])):
+            return False
+        return self.arranged.sizes.runs([x for x in inside if x.var not in factor.free]) >= SHORTEST_SIDE
 
     def isolations(self) -> Iterator[Move]:
         """A product gets a nest to itself, by distributing the loops around it from the innermost outward."""
