@@ -15,7 +15,7 @@ CASES = {
     "named": ("f16 f16", SUM.format("x = A[i, k]\n    s += x * B[k, j]"), lambda a, b, rows: a @ b),
     "subtracted": ("f16 f16", SUM.format("s -= A[i, k] * B[k, j]"), lambda a, b, rows: -a @ b),
     "gathered": ("f16 f16", SUM.format("s += A[rows[i], k] * B[k, j]"), lambda a, b, rows: a[rows] @ b),
-    "mixed": ("f16 i8", SUM.format("s += max(A[i, k], 0) * B[k, j]"), lambda a, b, rows: a.clip(0) @ b),
+    "mixed": ("f16 i8", SUM.format("s += min(max(A[i, k], 0), 3) * B[k, j]"), lambda a, b, rows: a.clip(0, 3) @ b),
     "rounded": ("f32 f32", SUM.format("s += f16(A[i, k]) * f16(B[k, j])"), lambda a, b, rows: a @ b),
     "beside a sum": (
         "f16 f16",

@@ -160,6 +160,7 @@ static void ptx(const char *text, std::initializer_list<ptx_operand> operands) {
     if (is("cvt.f32.f16")) x[0].as<float>() = x[1].as<_Float16>();
     else if (is("cvt.rn.f16.f32")) x[0].as<_Float16>() = x[1].as<float>();
     else if (is("max.NaN")) x[0].as<float>() = x[1].as<float>() <= x[2].as<float>() || isnan(x[2].as<float>()) ? x[2].as<float>() : x[1].as<float>();
+    else if (is("min.NaN")) x[0].as<float>() = x[1].as<float>() >= x[2].as<float>() || isnan(x[2].as<float>()) ? x[2].as<float>() : x[1].as<float>();
     else if (is("ex2.approx")) x[0].as<float>() = exp2f(x[1].as<float>());
     else if (is("mul.rz")) {
         const double exact = double(x[1].as<float>()) * x[2].as<float>();
