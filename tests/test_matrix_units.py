@@ -303,7 +303,7 @@ def test_a_planted_layout_error_is_noticed(place_name, monkeypatch):
         return (replace(u, sums=lambda lane, e, u=u: u.sums(lane, (e + 2) % u.count)) for u in units(target, dtype))
 
     monkeypatch.setattr(units, "units", planted)
-    with pytest.raises(AssertionError, match="not equal"):
+    with pytest.raises(AssertionError, match="Mismatched|nan location mismatch"):
         check(place_name, "nn", 31, 32, 32)
 
 
