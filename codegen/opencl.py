@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tkc.ir.nodes import Buffer, Expr, Load
 from tkc.ir.plan import Atomic
 from tkc.ir.types import F32, F64, DType
+from tkc.ir.units import LINE
 
 from .expressions import MATHS, UNARY, Code, Dialect, stored, unsigned
 from .pointers import PointerPrinter
@@ -27,7 +28,6 @@ OPENCL = Dialect(
     barriers=("barrier(CLK_LOCAL_MEM_FENCE);", "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"),
     inline="static inline ",
 )
-LINE = 128  # bytes; NVIDIA's background copies are slow into a tile that starts inside one
 _EXTENSIONS = {
     "cl_khr_fp64": re.compile(r"\bdouble\d*\b"),
     "cl_khr_int64_base_atomics": re.compile(r"\batom_(add|cmpxchg)\("),
@@ -54,6 +54,7 @@ class OpenCL(PointerPrinter):
 
     def array(self, buffer: Buffer, name: str) -> None:
         aligned = buffer.scope == "shared" or self.target.kind == "cpu"
+        # Background copies are slow into a tile that starts inside a line.
         tile = "ptx" in self.target.features and extent(buffer) * buffer.dtype.bytes % LINE == 0
         attribute = f" __attribute__((aligned({LINE if tile else self.alignment})))" if aligned else ""
         self.line(f"{self.space(buffer)}{self.type(stored(buffer.dtype))} {name}[{extent(buffer)}]{attribute};")

@@ -12,6 +12,7 @@ from .target import Target
 from .types import BF16, F16, I8, DType
 
 ROW, COLUMN, DEPTH = MATRIX_AXES = ("matrix.row", "matrix.column", "matrix.depth")
+LINE = 128  # bytes across all the banks of NVIDIA's shared memory
 Shape = tuple[int, int, int]  # rows, columns and depth
 Layout = Callable[[Expr, Expr], tuple[Expr, Expr]]  # from a lane and an element of its fragment to a place in a tile
 
@@ -65,6 +66,11 @@ class Unit:
 def nvidia_generation(target: Target) -> int:
     """The compute capability, times ten, of a target that takes PTX; otherwise 0."""
     return int(target.arch[3:] or 0) if target.language == "cuda" or "ptx" in target.features else 0
+
+
+def copies_in_background(target: Target) -> bool:
+    """Whether a copy into shared memory can bypass the registers."""
+    return nvidia_generation(target) >= 80
 
 
 def cooperative_feature(dtype: DType, shape: Shape) -> str:

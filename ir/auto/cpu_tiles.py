@@ -154,10 +154,10 @@ class CpuTiles:
             left = max(left / each, 1) if each == tiles[var] or var is turned else 1
             pieces[var] = script.split(var, s=each, v=vectors[var], i=self.lanes if var is lane else 1)
         blocks, serial = ([pieces[var][part] for var in order if part in pieces[var]] for part in "bs")
-        sums = partial_sums(nest, inner.rolled[0]) if inner.rolled else []
-        shared = sums and prod(tiles.values()) < CHUNKS * self.target.units and nest.trips(inner.rolled[0]) >= LONG_SUM
-        if shared:  # which also keeps each running sum short, and so more exact
-            first = inner.rolled[0]
+        first = inner.rolled[0] if inner.rolled else None
+        starved = first and prod(tiles.values()) < CHUNKS * self.target.units and nest.trips(first) >= LONG_SUM
+        sums = partial_sums(nest, first) if first and starved else []
+        if first and sums:  # sharing it out also keeps each running sum short, and so more exact
             length = min(ceil(nest.trips(first) / CHUNKS / self.target.units), 1 << 24)
             blocks.insert(0, script.split(first.var, r=length)["b"])
         tile = [pieces[var]["v"] for var in self.axes[::-1] if "v" in pieces[var]]
@@ -172,7 +172,7 @@ class CpuTiles:
         innermost = (blocks + serial)[-1]
         for buffer in nest.fused:
             script.add("compute_at", buffer, innermost)
-        for buffer in dict.fromkeys([*accumulated(nest), *(sums if shared else ())]):
+        for buffer in dict.fromkeys([*accumulated(nest), *sums]):
             script.stage(buffer, innermost, "local")
         for ref, place in places.items():
             along = None if nest.alone(ref) else nest.telling(ref, (var for var in self.axes if cells[var] > 1))

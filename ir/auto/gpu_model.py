@@ -66,8 +66,7 @@ class Tiling:
 
     def lengthwise(self, ref: Reference) -> bool:
         """Whether a shared copy keeps its rows along the long loop, so that a thread reads four steps at once."""
-        long = self.inner.long
-        return bool(long and ref in self.staged and not self.staged[ref] and self.can_lie_lengthwise(ref))
+        return ref in self.staged and not self.staged[ref] and self.can_lie_lengthwise(ref)
 
     def can_lie_lengthwise(self, ref: Reference) -> bool:
         plain = self.background and ref.bytes == 4 and not ref.written and self.inner.nest.alone(ref)

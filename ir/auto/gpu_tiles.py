@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..directives.copies import lanes_for
 from ..nodes import Buffer, Var
 from ..target import Target
-from ..units import nvidia_generation
+from ..units import copies_in_background
 from ..walk import breaks
 from .gpu_model import LONGEST_BODY, Tiling, cycles
 from .nest import Nest, chain
@@ -48,7 +48,7 @@ class GpuTiles:
         atomic = any(ref.written and not ref.affine for ref in nest.references) and not all(
             loop.independent for loop in nest.band
         )
-        self.background = nvidia_generation(target) >= 80
+        self.background = copies_in_background(target)
         self.widest = 1 if atomic else lanes_for(target, min(near, default=4))
 
     def ladders(self) -> list[list[int]]:
@@ -191,11 +191,12 @@ class GpuTiles:
         steps = script.fuse([*rolled[:-1], parts["o"]]) if whole else parts["o"]
         for part in "qu":
             script.mark(parts.get(part), "unroll")
+        nested = [*(parts | {"o": steps}).values()]
         for ref, along in tiling.staged.items():
             nearest = [] if along is None else [*pieces.get(along, parts).values()][-1:]
             copy = script.stage(ref.buffer, steps, "shared", *nearest, named=True)
             if len(parts) > 1 and not ref.written:
-                script.stage(copy, [steps, *[*parts.values()][1:]][-1 - tiling.lengthwise(ref)], "local")
+                script.stage(copy, nested[-2 if tiling.lengthwise(ref) else -1], "local")
         if tiling.steps > 2 and not all(ref.written for ref in tiling.staged):
             script.add("pipeline", steps, 2)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from math import ceil, inf, prod
 
@@ -81,13 +81,11 @@ class MatrixTiles:
         sides = (columns, rows) if turned else (rows, columns)
         products = [product for stmt, path in inner if (product := Product.of(stmt, path, sides[0]))]
         found = MatrixTiles(nest, target, products, sides, depth)
-        apart = len({product.cell.buffer for product in products}) == len(inner) and len(inner) in (
-            1,
-            len(depth[-1].body),
-        )
-        return found if apart and all(found._suits(product, finite) for product in products) else None
+        apart = len({product.cell.buffer for product in products}) == len(inner)
+        level = len(inner) in (1, len(depth[-1].body))  # several must lie directly in the loop, to be distributed
+        return found if apart and level and all(found._suits(product, finite) for product in products) else None
 
-    @property
+    @cached_property
     def operands(self) -> list[Load]:
         values = (factor.value for product in self.products for factor in product.factors)
         return [value for value in dict.fromkeys(values) if isinstance(value, Load)]

@@ -10,7 +10,7 @@ from ..linear import Linear
 from ..nodes import OFF_CHIP, ZERO, Alloc, Body, Buffer, Const, For, If, Load, Store
 from ..simplify import flat_form, from_zero, simplify_body
 from ..target import Target
-from ..units import nvidia_generation
+from ..units import copies_in_background
 from ..walk import breaks, reads, redirect, substitute_in, writes
 from .tensorize import contractions
 
@@ -19,7 +19,7 @@ def run_ahead(loop: For, facts: Facts, copying: Sequence[bool], depth: int, targ
     """A loop that starts the first copies, and one whose iterations each start a later one; if the copies suit."""
     work = [stmt for stmt in loop.body if not isinstance(stmt, Alloc)]
     count = sum(copying)
-    if depth < 2 or nvidia_generation(target) < 80 or loop.kind != "serial" or breaks(loop.body):
+    if depth < 2 or not copies_in_background(target) or loop.kind != "serial" or breaks(loop.body):
         return None
     if not all(copying[:count]) or not reads(work[:count]).isdisjoint(writes(work)):
         return None

@@ -13,8 +13,9 @@ from ..nodes import FALSE, ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Load
 from ..plan import Sync, TensorMap, instruction, is_instruction
 from ..simplify import simplify
 from ..types import I32, U32, U64
+from ..units import LINE
 from ..walk import is_static, statements, transform
-from .operands import CHUNK, LINE, Tile
+from .operands import CHUNK, Tile
 from .widths import Widths
 
 MOST_AXES, LONGEST = 5, 256  # of a tensor, and of a box along one of them

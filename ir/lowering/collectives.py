@@ -56,8 +56,7 @@ class Exchange:
         return (Store(self.saved, self.prefix),) if self.saved and self.prefix else ()
 
     def butterfly(self, lane: Expr, distance: int) -> Body:
-        partner = cast(Op("bitxor", (lane, Const(distance)), lane.dtype), I32)
-        others = [variable("other", _shuffle(total, partner)) for total in self.totals]
+        others = [variable("other", from_partner(total, lane, distance)) for total in self.totals]
         values = [buffer[()] for buffer, _ in others]
         body = tuple(stmt for _, stmts in others for stmt in stmts)
         if prefix := self.prefix:
@@ -80,9 +79,11 @@ class Exchange:
         )
 
 
-def _shuffle(value: Expr, lane: Expr) -> Expr:
+def from_partner(value: Expr, lane: Expr, distance: int) -> Expr:
+    """The value in the lane whose number differs by that bit."""
+    partner = cast(Op("bitxor", (lane, Const(distance)), lane.dtype), I32)
     wide = I32 if value.dtype == BOOL else value.dtype.widened
-    moved = Op("shuffle", (cast(value, wide), lane), wide)
+    moved = Op("shuffle", (cast(value, wide), partner), wide)
     return negate(moved.equals(0)) if value.dtype == BOOL else cast(moved, value.dtype)
 
 

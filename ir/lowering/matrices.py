@@ -116,7 +116,8 @@ class _Lanes:
                 case For(kind="matrix.row") if self.dealer.fits(stmt):
                     result += self.dealer.lower(stmt)
                 case For(kind="serial" | "unroll"):
-                    result += (replace(stmt, body=self._visit(stmt.body, stmt.ahead * self._only_adds(stmt.body))),)
+                    flying = stmt.ahead if stmt.ahead and self._only_adds(stmt.body) else 0
+                    result += (replace(stmt, body=self._visit(stmt.body, flying)),)
                     if stmt.ahead and self.unit.asynchronous and any(contractions(stmt.body)):
                         result += (Sync("await_products"),)
                 case _:

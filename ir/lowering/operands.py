@@ -11,11 +11,10 @@ from ..linear import Linear, linear
 from ..nodes import ZERO, Body, Buffer, Const, Expr, Load, Op, Store, Var
 from ..plan import instruction
 from ..types import DTYPES, I64, U32
-from ..units import Layout, Unit
+from ..units import LINE, Layout, Unit
 from ..walk import substitute
 
 CHUNK = 16  # bytes that are moved together, and so stay together
-LINE = 128  # bytes across all the banks
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from ..analysis.accesses import accesses
-from ..build import cast, loop_over, select, variable
+from ..build import loop_over, select, variable
 from ..linear import linear
-from ..nodes import OFF_CHIP, Alloc, Body, Buffer, Const, Expr, For, Load, Op, Store, Var
-from ..types import I32
+from ..nodes import OFF_CHIP, Alloc, Body, Buffer, Const, Expr, For, Load, Store, Var
 from ..units import Unit
 from ..walk import declared
+from .collectives import from_partner
 
 
 def pays(unit: Unit, column: For) -> bool:
@@ -41,8 +41,8 @@ def traded(fragment: Load, lane: Expr) -> tuple[Buffer, Body]:
     new = Buffer(f"{fragment.buffer.name}_fours", dtype, (Const(count),), "local")
     *others, start = fragment.indices
     first, last = (fragment.buffer[*others, start + step // 2 * 8 + step % 2 * 2 + near + far] for far in (0, 4))
-    odd, partner = (lane % 2).equals(1), cast(Op("bitxor", (lane, Const(1)), lane.dtype), I32)
-    other, trade = variable("other", Op("shuffle", (select(odd, first, last), partner), dtype))
+    odd = (lane % 2).equals(1)
+    other, trade = variable("other", from_partner(select(odd, first, last), lane, 1))
     trade += (
         Store(new[step * 4 + near], select(odd, other[()], first)),
         Store(new[step * 4 + near + 2], select(odd, last, other[()])),

@@ -70,9 +70,10 @@ def speculate(body: Body, facts: Facts) -> Body:
 
 def _is_a_copy(buffer: Buffer, body: Body) -> bool:
     """Whether shared memory is only filled, so that no thread updates a cell while another strays onto it."""
-    stores = (access for access in accesses_to(buffer, body) if access.write)
     return buffer.scope == "shared" and all(
-        all(map(is_static, store.guards)) and buffer not in reads([store.stmt]) for store in stores
+        all(map(is_static, access.guards)) and buffer not in reads([access.stmt])
+        for access in accesses_to(buffer, body)
+        if access.write
     )
 
 
@@ -87,17 +88,17 @@ def _clamped(body: Body, facts: Facts, lanes: set[Var], changing: set[Buffer]) -
     found = accesses(body)
     for access in found:
         places[access.load].append(facts.along(access.path))
-    for access in found:
-        load = access.load
+    stored = {access.load for access in found if access.write}
+    for load, here in places.items():
         indices = list(load.indices)
         if load.buffer in changing:
             return None
         for n, (index, extent) in enumerate(zip(load.indices, load.buffer.shape, strict=True)):
-            if not _always(within([index], [extent]), places[load]):
+            if not _always(within([index], [extent]), here):
                 cheap = is_static(index) and index.free.isdisjoint(lanes) and load.buffer.scope != "local"
-                if access.write or not cheap or not _always(extent > 0, places[load]):
+                if load in stored or not cheap or not _always(extent > 0, here):
                     return None
-                low = index if _always(index >= 0, places[load]) else maximum(index, 0)
+                low = index if _always(index >= 0, here) else maximum(index, 0)
                 indices[n] = minimum(low, extent - 1)
                 clamps[load] = replace(load, indices=tuple(indices))
     return replace_expressions(body, clamps)
