@@ -1,4 +1,4 @@
-"""28 workloads of many families, written in many styles: `python -m benchmarks --suite breadth`."""
+"""38 workloads of many families, written in many styles: `python -m benchmarks --suite breadth`."""
 
 from functools import partial
 
@@ -28,6 +28,12 @@ def positive_definite(n: int) -> Arguments:
 def dominant(n: int) -> Arguments:
     """The diagonal is large enough to be every pivot, and small enough not to hide errors elsewhere."""
     return (rand(n, n) - 0.5 + torch.eye(n) * (1 + n**0.5),)
+
+
+def reflected(r: int, q: int, p: int) -> Arguments:
+    """The matrix is orthogonal, so that repeated calls neither overflow nor fade."""
+    normal = F.normalize(randn(p), dim=0)
+    return randn(r, q, p), (torch.eye(p) - 2 * normal.outer(normal)).roll(1, 0)
 
 
 def rotations(b: int, s: int, h: int, d: int) -> Arguments:
@@ -61,6 +67,10 @@ BREADTH = {w.name: w for w in [
     W("breadth/algebra.lu", dominant, [peers.lu], (6,), (67,), (512,), (384,), compiles=False),
     W("breadth/algebra.floyd_warshall", lambda n: (rand(n, n),), [peers.floyd_warshall],
       (6,), (67,), (384,), (256,), updates=0, step=peers.relax),
+    W("breadth/algebra.doitgen", reflected, [torch.matmul],
+      (2, 3, 5), (7, 19, 37), (150, 140, 160), (250, 220, 160), updates=0, compiles=False),
+    W("breadth/algebra.tridiagonal", lambda *shape: (rand(shape), rand(shape) + 2, rand(shape), randn(shape)),
+      [peers.tridiagonal], (5, 3), (37, 131), (64, 1 << 15), (32, 1 << 19), passes=1, step=peers.eliminate),
 
     W("breadth/simulation.fdtd", lambda h, w, steps: (randn(h, w), steps), [peers.fdtd],
       (5, 7, 3), (67, 131, 5), (500, 600, 20), (2000, 2400, 10), step=peers.maxwell),
@@ -72,6 +82,10 @@ BREADTH = {w.name: w for w in [
       (3, 8), (37, 128), (1024, 1024), (16384, 1024), passes=1, compiles=False),
     W("breadth/simulation.monte_carlo", lambda paths: (torch.linspace(0.8, 1.2, 5), 0.2, paths, 2024),
       [peers.monte_carlo, peers.monte_carlo_by_randn], (23,), (100_003,), (1 << 20,), (1 << 24,), tolerance=5e-4),
+    W("breadth/simulation.gray_scott", lambda h, w, steps: (rand(2, h, w) / 2 + 0.1, steps), [peers.gray_scott],
+      (5, 7, 3), (67, 131, 5), (512, 512, 10), (2048, 2048, 10), updates=0, step=peers.react),
+    W("breadth/simulation.cloud_in_cell", lambda n: (rand(n, 2), rand(n)), [peers.cloud_in_cell],
+      (11,), (10_007,), (1 << 20,), (1 << 22,)),
 
     W("breadth/networks.rms_norm", lambda r, c: (halves(r, c), halves(c)),
       [lambda x, gain: F.rms_norm(x, gain.shape, gain, 1e-5)],
@@ -89,6 +103,15 @@ BREADTH = {w.name: w for w in [
     W("breadth/networks.attention", lambda *shape: (halves(*shape), halves(*shape), halves(*shape)),
       [F.scaled_dot_product_attention, peers.attention_widened],
       (1, 1, 67, 3), (2, 3, 131, 19), (1, 8, 512, 64), (4, 16, 2048, 64), compiles=False, tolerance=2e-3),
+    W("breadth/networks.cross_entropy", lambda n, v: (halves(n, v), randint(v, (n,))),
+      [lambda logits, label: F.cross_entropy(peers.widened(logits), label, reduction="none")],
+      (5, 7), (67, 1031), (128, 50257), (2048, 50257), passes=1),
+    W("breadth/networks.gated_linear", lambda m, k, n: (halves(m, k), halves(n, k) / k**0.5, halves(n, k) / k**0.5),
+      [peers.gated_linear, peers.gated_linear_widened],
+      (5, 7, 9), (131, 67, 139), (256, 512, 1376), (2048, 2048, 5504), tolerance=1e-3),
+    W("breadth/networks.batch_norm", lambda n, c, h: (randn(n, c, h, h), randn(c), randn(c)),
+      [lambda x, gain, bias: F.batch_norm(x, None, None, gain, bias, training=True).relu_()],
+      (2, 3, 3), (3, 19, 13), (32, 64, 56), (128, 64, 56), passes=1),
 
     W("breadth/tables.column_std", matrix, [lambda x: x.std(0)],
       (7, 5), (1031, 67), (20_000, 300), (200_000, 300), passes=1),
@@ -101,6 +124,9 @@ BREADTH = {w.name: w for w in [
       (5, 3, 11), (131, 19, 1031), (20_000, 32, 200_000), (200_000, 32, 2_000_000)),
     W("breadth/tables.compact", lambda n: (randn(n), 0.5), [peers.compact],
       (23,), (100_003,), (1 << 22,), (1 << 25,), passes=1, compiles=False),
+    W("breadth/tables.gaussian_sum", lambda m, n, d: (randn(m, d), randn(n, d), randn(n)),
+      [peers.gaussian_sum, peers.gaussian_sum_by_differences],
+      (5, 7, 3), (131, 259, 3), (2000, 3000, 3), (10_000, 15_000, 3)),
 
     W("breadth/images.max_pool", lambda n, c, h: (randn(n, c, h, h),), [lambda x: F.max_pool2d(x, 3, 2, 1)],
       (1, 2, 6), (3, 5, 37), (8, 64, 112), (64, 64, 112), passes=1),
@@ -108,4 +134,10 @@ BREADTH = {w.name: w for w in [
       (5, 7), (131, 259), (2160, 3840), (4320, 7680), passes=1, width=1),
     W("breadth/images.median", lambda h, w: (octets(h, w),), [peers.median],
       (5, 7), (131, 259), (2160, 3840), (4320, 7680), passes=1, width=1),
+    W("breadth/images.resize", lambda h, w: (octets(h, w, 3),), [peers.resize],
+      (5, 7), (131, 259), (1080, 1920), (4320, 7680), keywords=peers.resized, passes=1, tolerance=1e-3),
+    W("breadth/images.decimate", lambda c, n, t: (randn(c, n), randn(t)),
+      [lambda signal, taps: F.conv1d(signal[:, None], taps[None, None], stride=4)[:, 0],
+       lambda signal, taps: (signal.unfold(1, len(taps), 4) * taps).sum(2)],
+      (2, 19, 5), (3, 1031, 13), (8, 480_000, 33), (64, 480_000, 33), passes=1),
 ]}  # fmt: skip

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 D2Q9 = [(0, 0), (1, 0), (0, 1), (-1, 0), (0, -1), (1, 1), (-1, 1), (-1, -1), (1, -1)]
+SIDE = 256
 WORD = 0xFFFFFFFF
 
 
@@ -41,6 +42,23 @@ def floyd_warshall(d: Tensor, step: Callable[..., Tensor] = relax) -> Tensor:
     for k in range(len(d)):
         d = step(d, d[:, k], d[k])
     return d
+
+
+def eliminate(
+    below: Tensor, diagonal: Tensor, above: Tensor, right: Tensor, ratio: Tensor, x: Tensor
+) -> tuple[Tensor, Tensor]:
+    pivot = diagonal.addcmul(below, ratio, value=-1)
+    return above / pivot, right.addcmul(below, x, value=-1) / pivot
+
+
+def tridiagonal(*bands: Tensor, step: Callable[..., tuple[Tensor, Tensor]] = eliminate) -> Tensor:
+    rows = [(torch.zeros_like(bands[0][0]), torch.zeros_like(bands[0][0]))]
+    for row in zip(*bands):
+        rows.append(step(*row, *rows[-1]))
+    solution = [rows.pop()[1]]
+    for ratio, x in reversed(rows[1:]):
+        solution.append(x.addcmul(ratio, solution[-1], value=-1))
+    return torch.stack(solution[::-1])
 
 
 def maxwell(ex: Tensor, ey: Tensor, hz: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,6 +122,28 @@ def monte_carlo_by_randn(strike: Tensor, volatility: float, paths: int, seed: in
     return _calls(torch.randn(paths, device=strike.device, dtype=strike.dtype), strike, volatility)
 
 
+def react(state: Tensor) -> Tensor:
+    spread = state.roll(1, 1) + state.roll(-1, 1) + state.roll(1, 2) + state.roll(-1, 2) - 4 * state
+    u, v = state
+    reaction = u * v * v
+    return state + torch.stack([0.16 * spread[0] - reaction + 0.035 * (1 - u), 0.08 * spread[1] + reaction - 0.095 * v])
+
+
+def gray_scott(state: Tensor, steps: int, step: Callable[..., Tensor] = react) -> Tensor:
+    for _ in range(steps):
+        state = step(state)
+    return state
+
+
+def cloud_in_cell(position: Tensor, mass: Tensor) -> Tensor:
+    y, x = (position * SIDE).unbind(1)
+    row, column, density = y.floor().long(), x.floor().long(), mass.new_zeros(SIDE * SIDE)
+    for r in row, row + 1:
+        for c in column, column + 1:
+            density.index_add_(0, r % SIDE * SIDE + c % SIDE, mass * (1 - (y - r).abs()) * (1 - (x - c).abs()))
+    return density.view(SIDE, SIDE)
+
+
 def int4_gemv(x: Tensor, packed: Tensor, scale: Tensor) -> Tensor:
     x, scale = widened(x), widened(scale)
     low, high = (half.to(x.dtype) - 8 for half in (packed & 15, packed >> 4))
@@ -120,6 +160,14 @@ def attention_widened(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(widened(q), widened(k), widened(v)).to(q.dtype)
 
 
+def gated_linear(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def gated_linear_widened(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return gated_linear(widened(x), widened(gate), widened(up)).to(x.dtype)
+
+
 def embedding_bag(table: Tensor, index: Tensor, start: Tensor) -> Tensor:
     return F.embedding_bag(index, table, start, mode="sum", include_last_offset=True)
 
@@ -131,6 +179,16 @@ def message_passing(x: Tensor, source: Tensor, target: Tensor, weight: Tensor) -
 def compact(x: Tensor, threshold: float) -> Tensor:
     kept = x[x > threshold]
     return F.pad(kept, (0, len(x) - len(kept)))
+
+
+def gaussian_sum(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    exponent = torch.addmm(-0.5 * y.square().sum(1), x, y.T).sub_(0.5 * x.square().sum(1, keepdim=True))
+    return exponent.exp_() @ weight
+
+
+def gaussian_sum_by_differences(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    distance = sum((x[:, None, d] - y[:, d]).square() for d in range(x.shape[1]))
+    return (weight * (-0.5 * distance).exp()).sum(1)
 
 
 def sobel(rgb: Tensor) -> Tensor:
@@ -148,3 +206,13 @@ def median(image: Tensor) -> Tensor:
         for k in range(8 - done):
             window[k], window[k + 1] = window[k].minimum(window[k + 1]), window[k].maximum(window[k + 1])
     return window[4]
+
+
+def resized(height: int, width: int) -> dict[str, int]:
+    return {"P": height * 2 // 3, "Q": width * 2 // 3}
+
+
+def resize(image: Tensor) -> Tensor:
+    """No argument is a float, so the reference too is float32."""
+    size = tuple(resized(*image.shape[:2]).values())
+    return (F.interpolate(image.permute(2, 0, 1)[None].float(), size, mode="bilinear")[0] / 255).contiguous()
