@@ -8,7 +8,7 @@ from benchmarks.catalogue import SUITES, WORKLOADS
 pytestmark = [
     pytest.mark.parametrize(
         "name",
-        [pytest.param(name, id=f"{suite}-{name}") for suite in ("breadth",) for name in SUITES[suite]],
+        [pytest.param(name, id=f"{suite}-{name}") for suite in ("breadth", "held-out") for name in SUITES[suite]],
     ),
     pytest.mark.filterwarnings("ignore::tkc.PerformanceWarning"),
 ]

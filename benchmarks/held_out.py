@@ -1,0 +1,188 @@
+"""Ten workloads that were first timed unseen, with their peers: `python -m benchmarks --suite held-out`."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, rand, randint, randn
+
+from .breadth import halves, octets
+from .breadth_peers import widened
+from .suite import Arguments, Workload
+
+REACH = 4
+SPAN = 2 * REACH + 1
+GRAVITY = 9.81
+
+
+def mttkrp(x: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return x.flatten(1) @ (b[:, None] * c).flatten(0, 1)
+
+
+def tracks(b: int, d: int) -> Arguments:
+    return randn(b, d, d).double(), randn(b, d, d).double(), randn(d, d).double()
+
+
+def kalman_predict_by_sums(f: Tensor, p: Tensor, noise: Tensor) -> Tensor:
+    fp = (f[..., None] * p[:, None]).sum(2)
+    return (fp[:, :, None] * f[:, None]).sum(3) + noise
+
+
+def passages(q: int, n: int, t: int, d: int) -> Arguments:
+    return halves(q, d) / d**0.5, halves(n, t, d), randint(t // 3, t + 1, (n,), dtype=torch.int32)
+
+
+def maxsim(query: Tensor, documents: Tensor, length: Tensor) -> Tensor:
+    padding = torch.arange(documents.shape[1], device=length.device) >= length[:, None]
+    return widened((documents @ query.T).masked_fill_(padding[..., None], -math.inf).amax(1)).sum(1)
+
+
+def cost_volume(first: Tensor, second: Tensor) -> Tensor:
+    height, width = first.shape[2:]
+    shifted = F.pad(second, (REACH,) * 4).unfold(3, width, 1).transpose(2, 3)
+    rows = [(first[:, :, None] * shifted[:, :, :, dy : dy + height]).mean(1) for dy in range(SPAN)]
+    return F.leaky_relu_(torch.cat(rows, 1), 0.1)
+
+
+def cost_volume_at_once(first: Tensor, second: Tensor) -> Tensor:
+    height, width = first.shape[2:]
+    shifted = F.pad(second, (REACH,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    return F.leaky_relu_((first[:, :, None, None] * shifted).mean(1).flatten(1, 2), 0.1)
+
+
+def gelu_bias_grad(dy: Tensor, x: Tensor, bias: Tensor) -> Tensor:
+    return torch.ops.aten.gelu_backward(widened(dy), x + bias, approximate="tanh").sum(0)
+
+
+def gelu_bias_grad_in_halves(dy: Tensor, x: Tensor, bias: Tensor) -> Tensor:
+    return torch.ops.aten.gelu_backward(dy, x + bias.to(x.dtype), approximate="tanh").sum(0, dtype=bias.dtype)
+
+
+def pond(h: int, w: int, steps: int) -> Arguments:
+    return torch.cat([1 + rand(1, h, w), rand(2, h, w) - 0.5]), 0.05, steps
+
+
+def rusanov(a: Tensor, b: Tensor, along: int) -> list[Tensor]:
+    """Twice the fluxes from the cells `a` to the cells `b`. `along` is the momentum that crosses the face."""
+    u, v = a[along] / a[0], b[along] / b[0]
+    speed = torch.maximum(u.abs() + (GRAVITY * a[0]).sqrt(), v.abs() + (GRAVITY * b[0]).sqrt())
+    fluxes = [a[along] + b[along], a[1] * u + b[1] * v, a[2] * u + b[2] * v]
+    fluxes[along] = fluxes[along].add(a[0].square() + b[0].square(), alpha=0.5 * GRAVITY)
+    return [flux.addcmul(speed, a[c] - b[c]) for c, flux in enumerate(fluxes)]
+
+
+def flow(state: Tensor, dt: float) -> Tensor:
+    east = rusanov(state[:, 1:-1, :-1], state[:, 1:-1, 1:], 1)
+    south = rusanov(state[:, :-1, 1:-1], state[:, 1:, 1:-1], 2)
+    outflow = torch.stack([e[:, 1:] - e[:, :-1] + s[1:] - s[:-1] for e, s in zip(east, south)])
+    return state.sub(F.pad(outflow, (1, 1, 1, 1)), alpha=0.5 * dt)
+
+
+def shallow_water(state: Tensor, dt: float, steps: int, step: Callable[..., Tensor] = flow) -> Tensor:
+    for _ in range(steps):
+        state = step(state, dt)
+    return state
+
+
+def mesh(nodes: int, per_node: int) -> Arguments:
+    """Edges are sorted by their first end, and the other is numbered nearby, as in a mesh."""
+    first = torch.arange(nodes * per_node) // per_node
+    second = (first + randint(1, min(nodes, 1000), first.shape)) % nodes
+    return randn(nodes, 3), torch.stack([first, second], 1).int(), rand(len(first)) + 1, 50.0
+
+
+def springs(position: Tensor, ends: Tensor, rest: Tensor, stiffness: float) -> Tensor:
+    a, b = ends.unbind(1)
+    delta = position.index_select(0, b) - position.index_select(0, a)
+    pull = delta * (stiffness * (1 - rest / torch.linalg.vector_norm(delta, dim=1)))[:, None]
+    return torch.zeros_like(position).index_add_(0, a, pull).index_add_(0, b, -pull)
+
+
+def springs_by_axes(position: Tensor, ends: Tensor, rest: Tensor, stiffness: float) -> Tensor:
+    a, b = (end.long() for end in ends.unbind(1))
+    deltas = [axis.index_select(0, b) - axis.index_select(0, a) for axis in position.unbind(1)]
+    pull = stiffness * (1 - rest * sum(delta.square() for delta in deltas).rsqrt())
+    pulls = [pull * delta for delta in deltas]
+    return torch.stack([p.new_zeros(len(position)).scatter_add_(0, a, p).scatter_add_(0, b, -p) for p in pulls], 1)
+
+
+def photograph(h: int, w: int) -> Arguments:
+    bell = (-torch.arange(-2, 3).square() / 4.5).exp()
+    return octets(h, w) // 2 + 64, bell.outer(bell), 30.0
+
+
+def bilateral(image: Tensor, near: Tensor, sigma: float) -> Tensor:
+    (height, width), centre = image.shape, image.to(near.dtype)
+    padded, total, weights = F.pad(centre[None], (2, 2, 2, 2), mode="replicate")[0], 0, 0
+    for dy in range(5):
+        for dx in range(5):
+            other = padded[dy : dy + height, dx : dx + width]
+            weight = (other - centre).square_().mul_(-0.5 / sigma**2).exp_().mul_(near[dy, dx])
+            total, weights = total + weight * other, weights + weight
+    return (total / weights).round_().to(torch.uint8)
+
+
+def inscribed(views: int, bins: int) -> dict[str, int]:
+    """The whole image lies in every view."""
+    return {"S": bins * 2 // 3}
+
+
+def offsets(sinogram: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
+    """The two terms of a pixel's distance from the middle of each view."""
+    side = inscribed(*sinogram.shape)["S"]
+    axis = torch.arange(side, device=angle.device, dtype=angle.dtype) - (side - 1) / 2
+    return angle.cos()[:, None, None] * axis, angle.sin()[:, None, None] * axis[:, None]
+
+
+def backproject(sinogram: Tensor, angle: Tensor) -> Tensor:
+    across, down = (F.pad(t[..., None] * (2 / (sinogram.shape[1] - 1)), (0, 1)) for t in offsets(sinogram, angle))
+    batches = zip(sinogram[:, None, None].split(90), across.split(90), down.split(90))
+    return sum(F.grid_sample(views, x + y, align_corners=True).sum((0, 1)) for views, x, y in batches)
+
+
+def backproject_by_gathers(sinogram: Tensor, angle: Tensor) -> Tensor:
+    across, down = offsets(sinogram, angle)
+    t = across + (down + (sinogram.shape[1] - 1) / 2)
+    k = t.long().flatten(1)
+    return sinogram.gather(1, k).view_as(t).lerp(sinogram[:, 1:].gather(1, k).view_as(t), t.frac()).sum(0)
+
+
+def trees(n: int, features: int, count: int, depth: int) -> Arguments:
+    inner = count, 2**depth - 1
+    return randn(n, features), randint(features, inner, dtype=torch.int32), randn(inner), randn(count, 2**depth)
+
+
+def forest(x: Tensor, feature: Tensor, threshold: Tensor, leaf: Tensor) -> Tensor:
+    """Every sample descends every tree, a level at a time."""
+    feature, node = feature.long(), x.new_zeros(len(x), len(leaf), dtype=torch.int64)
+    for _ in range(feature.shape[1].bit_length()):
+        node = 2 * node + 1 + (x.gather(1, feature.T.gather(0, node)) >= threshold.T.gather(0, node))
+    return leaf.T.gather(0, node - feature.shape[1]).sum(1)
+
+
+W = Workload
+HELD_OUT = {w.name: w for w in [
+    W("breadth/held_out.mttkrp", lambda i, j, k, r: (randn(i, j, k), randn(j, r), randn(k, r)),
+      [mttkrp, lambda x, b, c: (x @ c * b).sum(1)],
+      (3, 4, 5, 2), (37, 19, 67, 13), (200, 250, 300, 32), (400, 500, 600, 32)),
+    W("breadth/held_out.kalman_predict", tracks,
+      [lambda f, p, noise: torch.baddbmm(noise, f @ p, f.mT), kalman_predict_by_sums],
+      (5, 3), (1031, 7), (50_000, 6), (500_000, 6), passes=1, width=8, tolerance=1e-12),
+    W("breadth/held_out.maxsim", passages,
+      [maxsim, lambda query, documents, length: maxsim(widened(query), widened(documents), length)],
+      (3, 5, 7, 6), (13, 67, 37, 43), (32, 500, 180, 128), (32, 6000, 180, 128)),
+    W("breadth/held_out.cost_volume", lambda *shape: (randn(shape), randn(shape)), [cost_volume, cost_volume_at_once],
+      (1, 2, 5, 6), (2, 13, 19, 37), (1, 64, 96, 128), (8, 64, 96, 128)),
+    W("breadth/held_out.gelu_bias_grad", lambda n, c: (halves(n, c), halves(n, c), randn(c)),
+      [gelu_bias_grad, gelu_bias_grad_in_halves], (5, 7), (67, 1031), (2048, 3072), (16384, 3072), passes=1),
+    W("breadth/held_out.shallow_water", pond, [shallow_water],
+      (5, 7, 2), (67, 131, 5), (500, 600, 5), (2000, 2400, 4), updates=0, step=flow),
+    W("breadth/held_out.springs", mesh, [springs, springs_by_axes], (7, 2), (1031, 5), (100_000, 6), (1_000_000, 6)),
+    W("breadth/held_out.bilateral", photograph, [bilateral], (5, 7), (131, 259), (720, 1280), (3000, 4000),
+      width=1, tolerance=8e-3, judged=lambda result, *_: result.float()),  # one level
+    W("breadth/held_out.backproject", lambda a, d: (randn(a, d), torch.arange(a) * (math.pi / a)),
+      [backproject, backproject_by_gathers], (5, 9), (37, 101), (180, 384), (360, 768), keywords=inscribed),
+    W("breadth/held_out.forest", trees, [forest],
+      (7, 3, 4, 2), (1031, 13, 19, 5), (10_000, 28, 100, 6), (200_000, 28, 100, 6)),
+]}  # fmt: skip
