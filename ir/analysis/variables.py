@@ -13,6 +13,7 @@ from ..walk import (
     loads,
     map_bodies,
     map_own,
+    reads,
     replace_loads,
     statements,
     subexpressions,
@@ -34,7 +35,7 @@ def forward_variables(body: Body) -> Body:
     def visit(stmts: Body, values: dict[Buffer, Expr], top: bool) -> Body:
         values, here, result = dict(values), set(), list[Stmt]()
         for n, stmt in enumerate(stmts):
-            if isinstance(stmt, Alloc):
+            if isinstance(stmt, Alloc) and not (stmt.zeroed and _starts_read(stmt.buffer, stmts[n + 1 :])):
                 here.add(stmt.buffer)
             stmt = map_own(stmt, lambda expr: replace_loads(expr, values, lambda load: values[load.buffer]))
             result.append(map_bodies(stmt, lambda inner: visit(inner, values, False)))
@@ -49,6 +50,11 @@ def forward_variables(body: Body) -> Body:
         return tuple(result)
 
     return visit(body, {}, True)
+
+
+def _starts_read(buffer: Buffer, rest: Body) -> bool:
+    """Whether the first statement to use a buffer reads it, and so may see its zeros."""
+    return buffer in reads(next(([stmt] for stmt in rest if buffer in uses((stmt,))), []))
 
 
 def _lasts(store: Store, rest: Body) -> bool:
