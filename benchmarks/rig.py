@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
-from math import gcd
 
 import numpy as np
 import torch
@@ -16,7 +15,6 @@ import tkc
 from tkc import timing, tuner
 from tkc.ir.driver import Directives
 from tkc.runtime.memory import raw
-from tkc.variants import MULTIPLE, Promise
 from tkc.workers import Pool
 
 from . import halide_peers
@@ -73,11 +71,7 @@ def absent_peers(setups: list[Setup], which: str) -> list[str]:
 def kernel_on(setup: Setup, who: Contender) -> tkc.Kernel:
     workload = WORKLOADS[setup.workload]
     kernel = tkc.load(workload.path)[workload.name].on(who.device, schedule=who.schedule)
-    if who.general:
-        build, kernel = kernel._build, tkc.Kernel(kernel._definition, kernel.device, who.schedule)
-        kernel._build = lambda device, exact: build(
-            device, Promise({}, {name: gcd(size, MULTIPLE) for name, size in exact.fixed.items()}, exact.fixed)
-        )
+    kernel.variants.all_vary = who.general
     return kernel
 
 

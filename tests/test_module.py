@@ -145,6 +145,14 @@ def test_general_code_keeps_what_has_not_changed():
     assert general == [({"N": 7}, {"M": 16}), ({"N": 7}, {"M": 8}), ({}, {"M": 8})]
 
 
+def test_sizes_can_be_left_to_run_time_from_the_start(builds):
+    scale = tkc.parse(SOURCE).scale.on("opencl")
+    scale.variants.all_vary = True
+    scale.precompile({"N": 24})
+    assert_array_equal(scale(np.ones(24, "f4")), np.full(24, 2))
+    assert builds == [driver.Sizes({}, {"N": 8}, {"N": 24})]
+
+
 def test_sizes_past_the_limits_of_general_code_get_their_own(builds, monkeypatch):
     def build(*args, build=driver.build):
         compiled = build(*args)

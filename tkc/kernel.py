@@ -70,6 +70,12 @@ class Kernel:
         return registry.device(self._device)
 
     @property
+    def variants(self) -> Variants:
+        """Its code on its device."""
+        with self._lock:
+            return self._variants_on(self.device)
+
+    @property
     def key(self) -> str:
         """The same in every process for the same kernel, schedule and choice of device."""
         return cache.digest(self._definition.key, self._device and self._device.name, self.schedule)
@@ -122,7 +128,7 @@ class Kernel:
 
     def precompile(self, sizes: Mapping[str, int]) -> None:
         """Builds the code for exactly these sizes. Other processes then find it in the cache."""
-        self._build(self.device, Promise({name: sizes[name] for name in self.signature.sizes}, {}, {}))
+        self._build(self.device, self.variants.promise({name: sizes[name] for name in self.signature.sizes}))
 
     def tuned(self, sizes: Mapping[str, int], device: Device | None = None) -> str | None:
         """The stored tuning result that a call with these sizes would use."""

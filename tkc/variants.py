@@ -35,13 +35,20 @@ class Variants:
 
     def __init__(self, build: Callable[[Promise], Executable], wants_exact: Callable[[dict[str, int]], bool]) -> None:
         self._build, self._wants_exact = build, wants_exact
+        self.all_vary = False  # set before the first call, it leaves every size to run time from the start
         self._exact: dict[tuple[int, ...], Executable] = {}
         self._general: list[tuple[Promise, Executable | None]] = []  # `None`: the schedule needs fixed sizes
         self._seen: dict[str, tuple[int, int, int]] = {}  # of each size: the least, the greatest and a divisor
 
+    def promise(self, sizes: dict[str, int]) -> Promise:
+        """That of the code which is made for one set of sizes."""
+        if self.all_vary:
+            return Promise({}, {name: math.gcd(size, MULTIPLE) for name, size in sizes.items()}, sizes)
+        return Promise(sizes, {}, {})
+
     def exact(self, sizes: dict[str, int]) -> Executable:
         if (key := tuple(sizes.values())) not in self._exact:
-            executable = self._build(Promise(sizes, {}, {}))
+            executable = self._build(self.promise(sizes))
             if len(self._exact) >= KEPT:
                 self._exact.popitem()
             self._exact[key] = executable
