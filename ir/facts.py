@@ -177,6 +177,10 @@ def loops_on(path: Path) -> list[For]:
     return [step for step in path if isinstance(step, For)]
 
 
+def guards_on(path: Path) -> list[Expr]:
+    return [part for step in path if isinstance(step, Expr) for part in conjuncts(step)]
+
+
 def bounds(loop: For) -> tuple[Expr, Expr]:
     return loop.start, loop.stop
 

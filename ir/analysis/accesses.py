@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ..build import conjuncts, negate
-from ..facts import Facts, Path, loops_on
+from ..facts import Facts, Path, guards_on, loops_on
 from ..nodes import Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from ..plan import Atomic
 from ..walk import expressions, is_static, loops, summary
@@ -28,7 +28,7 @@ class Access:
 
     @property
     def guards(self) -> list[Expr]:
-        return [part for step in self.path if isinstance(step, Expr) for part in conjuncts(step)]
+        return guards_on(self.path)
 
 
 def branches(stmt: Stmt) -> list[tuple[For | While | Expr, Body]]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import dropwhile
 
 from ..analysis.accesses import placed
-from ..directives.pack import NarrowProduct, reach
+from ..directives.pack import Packable, reach
 from ..facts import Path, loops_on
 from ..nodes import Alloc, Expr, For, Var
 from ..units import units
+from ..walk import evaluated
 from .arrange import Arrangement, Move
 from .matrix_tiles import MatrixTiles
 from .nest import Nest
@@ -22,11 +23,17 @@ SHORTEST_SIDE, SHORTEST_DEPTH = 32, 128  # at which the unit repays a trip throu
 class MatrixMoves:
     arranged: Arrangement
 
-    def _products(self) -> Iterator[tuple[NarrowProduct, list[For]]]:
+    @cached_property
+    def _wanted(self) -> bool:
+        """Whether the target has a unit for a type that the kernel uses."""
+        state = self.arranged.state
+        return any(any(units(state.target, dtype)) for dtype in {node.dtype for node in evaluated(state.body)})
+
+    def _products(self) -> Iterator[tuple[Packable, list[For]]]:
         """Each with the loops around it."""
         target, sizes = self.arranged.state.target, self.arranged.sizes
-        for loop, outer in self.arranged.free_loops():
-            for product in filter(None, map(NarrowProduct.of, loop.body)):
+        for loop, outer in self.arranged.free_loops() if self._wanted else ():
+            for product in filter(None, map(Packable.of, loop.body)):
                 around, (a, b) = [*outer, loop], (factor.free for factor in product.factors)
                 rows, columns, both = ([x for x in around if x.var in own] for own in (a - b, b - a, a & b))
                 depth = [x for x in both if x.var not in product.cell.free and not x.independent]
@@ -36,9 +43,8 @@ class MatrixMoves:
 
     def packings(self) -> Iterator[Move]:
         """A factor that is gathered or computed becomes a tensor, if each of its values serves many sums."""
-        paths = {id(stmt): path for stmt, path in placed(self.arranged.state.body)}
         for product, around in self._products():
-            path = (*paths[id(around[-1])], around[-1])
+            path = next((*path, around[-1]) for stmt, path in placed(self.arranged.state.body) if stmt is around[-1])
             if product.computed and all(self._repays(factor, path) for factor in product.computed):
                 yield Move("pack", (around[-1].var,), grows=True)
 

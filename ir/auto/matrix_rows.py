@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..analysis.accesses import placed
-from ..directives.tensorize import product_in
+from ..analysis.products import Product
+from ..facts import loops_on
 from ..nodes import Buffer, For, Load, Var
 from ..target import Target
 from ..units import unit_for
@@ -18,7 +19,7 @@ SHAPES = ((2, 64), (1, 64), (4, 32), (4, 16), (8, 16), (2, 16))  # groups in a b
 
 
 @dataclass(frozen=True)
-class Product:
+class RowProduct:
     """`sums[column] += vector[depth] * matrix[depth, column]`"""
 
     column: For
@@ -28,26 +29,26 @@ class Product:
     around: tuple[For, ...]
 
 
-def _products(nest: Nest) -> Iterator[Product]:
+def _products(nest: Nest) -> Iterator[RowProduct]:
     own = declared(nest.body)
     for stmt, path in placed(nest.body):
-        around = tuple(step for step in path if isinstance(step, For))
-        if len(around) < 2 or not (parts := product_in(stmt)) or parts[0].buffer not in own:
+        around = loops_on(path)
+        if len(around) < 2 or not (found := Product.of(stmt)) or not found.narrow or found.cell.buffer not in own:
             continue
-        cell, a, b = parts[0], parts[1].value, parts[2].value
-        column, depth = sorted(around[-2:], key=lambda loop: loop.var not in cell.free)
+        column, depth = sorted(around[-2:], key=lambda loop: loop.var not in found.cell.free)
+        a, b = (factor.value for factor in found.factors)
         a, b = (b, a) if column.var in a.free else (a, b)
-        if isinstance(a, Load) and isinstance(b, Load) and cell.indices == (column.var,):
+        if isinstance(a, Load) and isinstance(b, Load) and found.cell.indices == (column.var,):
             common = b.buffer not in own | writes(nest.body) and all(map(is_static, (*a.indices, *b.indices)))
-            if common and a.dtype == b.dtype != cell.dtype and nest.exact(column) and nest.exact(depth):
-                yield Product(column, depth, a, b, around[:-2])
+            if common and nest.exact(column) and nest.exact(depth):
+                yield RowProduct(column, depth, a, b, tuple(around[:-2]))
 
 
 @dataclass
 class MatrixRows:
     nest: Nest
     target: Target
-    products: list[Product]
+    products: list[RowProduct]
     row: Var
 
     @staticmethod

@@ -1,16 +1,14 @@
 """Contractions of narrow types, in tiles for the target's matrix unit."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 from math import ceil, inf, prod
 
 from ..analysis.accesses import placed
-from ..build import conjuncts
-from ..directives.tensorize import Factor, product_in
-from ..facts import Path
-from ..nodes import Buffer, Expr, For, Load, Stmt, Var
+from ..analysis.products import Product
+from ..nodes import Buffer, For, Load, Var
 from ..target import Target
 from ..units import Unit, nvidia_generation, unit_for
 from ..walk import bodies, declared, is_static, statements, writes
@@ -36,26 +34,6 @@ class Tiling:
         return self.groups[0] * self.tile[0], self.groups[1] * self.tile[1]
 
 
-@dataclass(frozen=True)
-class Product:
-    cell: Load
-    factors: tuple[Factor, Factor]  # the first moves with the rows
-    guards: list[Expr]
-
-    @staticmethod
-    def of(stmt: Stmt, path: Path, rows: Collection[Var]) -> "Product | None":
-        if not (parts := product_in(stmt)):
-            return None
-        cell, a, b = parts
-        guards = [part for step in path if isinstance(step, Expr) for part in conjuncts(step)]
-        return Product(cell, (a, b) if b.expr.free.isdisjoint(rows) else (b, a), guards)
-
-    def sides(self, nest: Nest) -> Sides:
-        a, b = (factor.expr.free for factor in self.factors)
-        rows, columns = ([loop.var for loop in nest.band if loop.var in own] for own in (a - b, b - a))
-        return rows, columns
-
-
 @dataclass
 class MatrixTiles:
     nest: Nest
@@ -72,14 +50,16 @@ class MatrixTiles:
             return None
         if depth[0] not in nest.body or not all(loop.independent for loop in nest.band):
             return None
-        inner = [(stmt, path) for stmt, path in placed((depth[0],)) if not bodies(stmt)]
-        if not inner or not (first := Product.of(*inner[0], ())):
+        inner = [Product.of(stmt, path) for stmt, path in placed((depth[0],)) if not bodies(stmt)]
+        products = [product for product in inner if product and product.narrow]
+        if not products or len(products) < len(inner):
             return None
-        rows, columns = first.sides(nest)
+        first = products[0]
+        rows, columns = _sides(first, nest)
         along = first.cell.indices[-1] if first.cell.indices else _last_written(nest)
         turned = along in rows and (not first.cell.indices or along is nest.axes[0].var)
         sides = (columns, rows) if turned else (rows, columns)
-        products = [product for stmt, path in inner if (product := Product.of(stmt, path, sides[0]))]
+        products = [product.with_rows(sides[0]) for product in products]
         found = MatrixTiles(nest, target, products, sides, depth)
         apart = len({product.cell.buffer for product in products}) == len(inner)
         level = len(inner) in (1, len(depth[-1].body))  # several must lie directly in the loop, to be distributed
@@ -96,8 +76,7 @@ class MatrixTiles:
         either = any if finite or not cell.dtype.is_float else all
         return (
             all(isinstance(f.value, Load) and f.value.dtype == self.operands[0].dtype for f in factors)
-            and self.operands[0].dtype.widened == cell.dtype
-            and product.sides(nest) == self.sides
+            and _sides(product, nest) == self.sides
             and min(*self.extents, nest.trips(self.depth[-1])) >= SMALLEST
             and cell.free.isdisjoint(steps)
             and all(loop.kind == "serial" and loop.start.free.isdisjoint(steps) for loop in self.depth)
@@ -118,9 +97,7 @@ class MatrixTiles:
 
     def options(self) -> Iterator[Callable[[Script], None]]:
         tiles = [*product((16, 32, 64), (16, 32, 64)), (64, 128), (64, 192), (64, 256), (128, 64), (128, 128)]
-        depths = (
-            (32, 64, 128) if self.target.language != "hip" else (32, 64)
-        )  # HIP loads a whole chunk's fragments early
+        depths = (32, 64) if self.target.language == "hip" else (32, 64, 128)  # HIP loads a chunk's fragments early
         chunks = [size // self.operands[0].dtype.bytes for size in depths]
         stages = (1, 2, 3, 4, 5) if nvidia_generation(self.target) else (1, 2)
         groups = [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (4, 1), (2, 4), (4, 2)]
@@ -196,6 +173,12 @@ class MatrixTiles:
         for var in script.distribute(depth["i"], len(self.products)):
             script.add("tensorize", rows["i"], columns["i"], var)
         script.add("pipeline", steps, tiling.stages)
+
+
+def _sides(product: Product, nest: Nest) -> Sides:
+    a, b = (factor.expr.free for factor in product.factors)
+    rows, columns = ([loop.var for loop in nest.band if loop.var in own] for own in (a - b, b - a))
+    return rows, columns
 
 
 def _last_written(nest: Nest) -> Var | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..analysis.accesses import nest, placed
+from ..analysis.products import Factor
 from ..analysis.reductions import Update, reduction_in
 from ..build import cast, guarded
 from ..facts import Facts, Path, loops_on
@@ -14,21 +15,20 @@ from ..types import BF16, F16, I8, DType
 from ..walk import breaks, is_static, loads, replace_statement, subexpressions, writes
 from .distribute import largest_extent
 from .refusal import Refusal
-from .tensorize import Factor
 
 WHOLE = {F16: (-2048, 2048), BF16: (-256, 256), I8: I8.limits}  # the integers that each type holds exactly
 
 
 @dataclass(frozen=True)
-class NarrowProduct:
-    """`cell += a * b`, where a narrow type holds every value of both factors."""
+class Packable:
+    """A sum of `a * b` that packing makes a narrow `Product`, as one type holds every value of both factors."""
 
     cell: Load
     factors: tuple[Expr, Expr]
     dtype: DType
 
     @staticmethod
-    def of(stmt: Stmt) -> NarrowProduct | None:
+    def of(stmt: Stmt) -> Packable | None:
         match reduction_in(stmt):
             case Update("add", (cell,), (Op("mul", (a, b)),)):
                 pass
@@ -38,7 +38,7 @@ class NarrowProduct:
                 return None
         present = {node.dtype for node in subexpressions(a * b)}
         narrow = (t for t in WHOLE if t in present and t.widened == cell.dtype and _holds(t, a) and _holds(t, b))
-        return next((NarrowProduct(cell, (a, b), dtype) for dtype in narrow), None)
+        return next((Packable(cell, (a, b), dtype) for dtype in narrow), None)
 
     @property
     def computed(self) -> list[Expr]:
@@ -69,9 +69,9 @@ def _holds(dtype: DType, value: Expr) -> bool:
 def pack(body: Body, facts: Facts, chosen: set[Var]) -> Body:
     """Each computed factor of a product directly inside a chosen loop gets a scratch tensor, and a nest to fill it."""
 
-    def pending() -> tuple[Stmt, Path, NarrowProduct] | None:
+    def pending() -> tuple[Stmt, Path, Packable] | None:
         inside = ((s, path) for s, path in placed(body) if any(x.var in chosen for x in loops_on(path)[-1:]))
-        return next(((s, path, found) for s, path in inside if (found := NarrowProduct.of(s)) and found.computed), None)
+        return next(((s, path, found) for s, path in inside if (found := Packable.of(s)) and found.computed), None)
 
     if not pending():
         raise Refusal("that loop sums no product of narrow factors that are more than reads")

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..analysis.accesses import accesses, accesses_to, map_loops, nest, placed
-from ..analysis.reductions import Update, reduction_in
-from ..build import all_of, cast, conjuncts, guarded, select, within, zero
+from ..analysis.products import Product
+from ..build import cast, conjuncts, guarded, within
 from ..facts import Facts, Path, extent_of
-from ..nodes import Body, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var
-from ..simplify import from_zero, holds, simplify, without
+from ..nodes import Body, Buffer, Const, Expr, For, If, Load, Stmt, Store, Var
+from ..simplify import from_zero, holds, without
 from ..target import Target
 from ..units import DEPTH, MATRIX_AXES, Unit, unit_for
 from ..walk import declared, is_static, loops, reads, statements, substitute, transform, writes
@@ -29,50 +29,10 @@ def is_matrix(loop: For) -> bool:
 
 
 @dataclass(frozen=True)
-class Factor:
-    """A value of the stored type, or zero unless all the guards hold."""
-
-    value: Expr
-    guards: tuple[Expr, ...] = ()
-
-    @staticmethod
-    def of(expr: Expr) -> Factor:
-        match expr:
-            case Op("cast", (inner,)) if inner.dtype.widened == expr.dtype:
-                return Factor.of(inner)
-            case Op("select", (condition, yes, Const(0))) if is_static(condition):
-                found = Factor.of(yes)
-                return Factor(found.value, (*conjuncts(condition), *found.guards))
-        return Factor(expr)
-
-    @property
-    def expr(self) -> Expr:
-        return select(all_of(self.guards), self.value, zero(self.value.dtype))
-
-    def pads(self, guard: Expr, facts: Facts) -> bool:
-        """Whether the guard only fails outside the tensor, where a staged copy holds zeros."""
-        load = self.value
-        if not isinstance(load, Load):
-            return False
-        return holds(guard, facts.assuming(simplify(within(load.indices, load.buffer.shape), facts)))
-
-
-def product_in(stmt: Stmt) -> tuple[Load, Factor, Factor] | None:
-    """The parts of `C += A * B`."""
-    match reduction_in(stmt):
-        case Update("add", (cell,), (Op("mul", (a, b)),)):
-            return cell, Factor.of(a), Factor.of(b)
-    return None
-
-
-@dataclass(frozen=True)
-class Contraction:
-    """The three marked loops, with nothing in them but guards and one product."""
+class Contraction(Product):
+    """The three marked loops, with nothing in them but guards and one product, whose first factor has the rows."""
 
     loops: tuple[For, ...]  # rows, columns and depth
-    guards: tuple[Expr, ...]
-    cell: Load
-    factors: tuple[Factor, Factor]  # the first moves with the rows, and the second with the columns
 
     @staticmethod
     def at(stmt: Stmt) -> Contraction | None:
@@ -82,22 +42,22 @@ class Contraction:
             if isinstance(stmt, For) and is_matrix(stmt) and stmt.kind not in found:
                 found[stmt.kind] = stmt
             elif isinstance(stmt, If) and found and not stmt.orelse:
-                guards += conjuncts(stmt.condition)
+                guards.append(stmt.condition)
             else:
                 return None
             stmt = stmt.body[0]
-        if len(found) < 3 or not (parts := product_in(stmt)):
+        if len(found) < 3 or not (product := Product.of(stmt, tuple(guards))):
             return None
-        (cell, a, b), (row, column, depth) = parts, (found[axis].var for axis in MATRIX_AXES)
+        row, column, depth = (found[axis].var for axis in MATRIX_AXES)
+        cell, (a, b) = product.cell, product.factors
         a, b = (a, b) if row in a.expr.free else (b, a)
         if column in a.expr.free or row in b.expr.free or depth in cell.free or not {row, column} <= cell.free:
             return None
-        return Contraction(tuple(found[axis] for axis in MATRIX_AXES), tuple(guards), cell, (a, b))
+        return Contraction(cell, (a, b), product.guards, tuple(found[axis] for axis in MATRIX_AXES))
 
     def unit(self, target: Target) -> Unit | None:
         rows, columns, depth = (extent_of(loop) or 0 for loop in self.loops)
-        a, b = (factor.value.dtype for factor in self.factors)
-        return unit_for(target, a, (rows, columns, depth)) if a == b and a.widened == self.cell.dtype else None
+        return unit_for(target, self.narrow, (rows, columns, depth)) if self.narrow else None
 
 
 def contractions(body: Body) -> Iterator[tuple[Contraction, Path]]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from ..analysis.accesses import accesses, map_loops
+from ..analysis.products import Factor
 from ..build import cast, constant
-from ..directives.tensorize import Factor
 from ..facts import Facts
 from ..linear import linear
 from ..nodes import FALSE, ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store
