@@ -7,6 +7,7 @@ from .walk import summary
 MOST_LOOPS = 400  # in a kernel as it is written
 MOST_STATEMENTS = 3_000  # likewise
 MOST_DIRECTIVES = 4_000
+LARGEST_FACTOR = 1 << 24  # in a split, a skew or a padding
 DEEPEST = 96  # loops and branches inside each other, at any point of a schedule
 MOST_NODES = 200_000  # statements and operators, likewise
 MOST_COPIES = 1 << 16  # that unrolling makes of one statement

@@ -7,7 +7,7 @@ from ..build import conjuncts, negate
 from ..facts import Facts, Path, guards_on, loops_on
 from ..nodes import Body, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from ..plan import Atomic
-from ..walk import expressions, is_static, loops, summary
+from ..walk import declared, expressions, is_static, loops, summary, transform, uses
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +124,13 @@ def map_loops(body: Body, facts: Facts, chosen: Callable[[For], bool], change: C
         return stmts if unchanged else tuple(result)
 
     return visit(body, ())
+
+
+def scratch_only_in(loop: Var, body: Body) -> set[Buffer]:
+    """The scratch that is declared outside a loop and used nowhere else."""
+    rest = transform(body, lambda stmt: () if isinstance(stmt, For) and stmt.var is loop else (stmt,))
+    alone = sum(other.var is loop for other in loops(body)) == 1
+    return declared(rest) - uses(rest) if alone else set()
 
 
 def footprint(access: Access, needed: frozenset[object]) -> Path:

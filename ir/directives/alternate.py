@@ -2,22 +2,36 @@
 
 from dataclasses import replace
 
-from ..analysis.accesses import Access, accesses_to
+from ..analysis.accesses import Access, accesses_to, among, map_loops, scratch_only_in
 from ..build import all_of, guarded, maximum, minimum
 from ..errors import Span
 from ..facts import Facts
 from ..linear import Linear, linear
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Store, Var
 from ..simplify import renew, simplify, simplify_body
-from ..walk import breaks, declared, is_static, rebuffer, statements, substitute_in, writes
+from ..walk import breaks, declared, is_static, rebuffer, statements, substitute_in, transform, writes
 from .refusal import Refusal
 
 
-def alternate(loop: For, facts: Facts, temporary: set[Buffer], doubled: bool) -> tuple[Body, Buffer]:
-    """Gives the new loop, which copies back only after an odd last step, and the tensor that it now fills.
+def alternate(body: Body, facts: Facts, chosen: set[Var], doubled: bool) -> Body:
+    """With `doubled`, most turns take two steps, through scratch that `compute_at` can keep on the chip."""
+    filled = set()
 
-    With `doubled`, most turns take two steps, through scratch that `compute_at` can keep on the chip.
-    """
+    def change(loop: For, here: Facts) -> Body:
+        if loop.kind != "serial":
+            raise Refusal("alternate must come before the directives that split or bind loops")
+        turns, buffer = _in_turns(loop, here, scratch_only_in(loop.var, body), doubled)
+        filled.add(buffer)
+        return turns
+
+    return transform(
+        map_loops(body, facts, among(chosen), change),
+        lambda s: (replace(s, zeroed=False) if isinstance(s, Alloc) and s.buffer in filled else s,),
+    )
+
+
+def _in_turns(loop: For, facts: Facts, temporary: set[Buffer], doubled: bool) -> tuple[Body, Buffer]:
+    """Gives the new loop, which copies back only after an odd last step, and the tensor that it now fills."""
     step, back = loop.body[:-1], loop.body[-1:]
     match [stmt for stmt in statements(back) if not isinstance(stmt, For)]:
         case [Store(Load(old, indices), Load(new, same))] if indices == same and old.shape == new.shape:

@@ -11,13 +11,12 @@ from ..analysis.classes import mark_independent
 from ..analysis.fills import place_fills
 from ..errors import CompileError, Span
 from ..facts import Facts
-from ..limits import MOST_DIRECTIVES, check, check_growth
-from ..nodes import Alloc, Body, Buffer, For, Kernel, Scope, Var
+from ..limits import LARGEST_FACTOR, MOST_DIRECTIVES, check, check_growth
+from ..nodes import Body, Buffer, For, Kernel, Scope, Var
 from ..schedule import Argument, Directive, Name, Tune
 from ..simplify import remove_dead, without
 from ..target import Target
-from ..walk import declared, loops, reads, rebuffer, transform, uses, writes
-from .ahead import run_ahead
+from ..walk import loops, uses
 from .alternate import alternate
 from .bind import AXES, check_axes, mark
 from .claim import claim
@@ -26,7 +25,7 @@ from .fuse import fuse
 from .merge import merge
 from .pack import pack
 from .pipeline import pipeline
-from .producers import Producer, inline, producer_of
+from .producers import compute_at, inline, producer_of, take_producer
 from .refusal import Dependence, Refusal
 from .reorder import reorder
 from .segments import segments
@@ -37,8 +36,6 @@ from .stage import Staging, stage
 from .tensorize import Tensorizing
 from .ties import record_positions
 
-LARGEST_FACTOR = 1 << 24
-DEEPEST_PIPELINE = 8
 USAGE = {
     "split": "a, b = split(i, 8)",
     "pad": "pad(i, 1) or pad(i)",
@@ -142,7 +139,7 @@ class Scheduling:
         numbers = [argument for argument in arguments if isinstance(argument, int)]
         match directive.name, arguments, len(results):
             case "split", [Name() as loop, *rest], count if rest == numbers and count == len(numbers) + 1 > 1:
-                self._split(loop, numbers, results)
+                self._split(self.loops(loop), numbers, results)
             case "pad", [Name() as loop, int(count)], 0 if 0 <= count <= LARGEST_FACTOR:
                 self._change(self.loops(loop), lambda old, facts: (pad(old, count, facts),))
             case "pad", [Name() as loop], 0:
@@ -160,7 +157,9 @@ class Scheduling:
                 self._change(self.loops(loop), self._distribute)
                 self.body = mark_independent(self.body, self.facts)
             case "merge", [Name() as first, Name() as second], 0:
-                self._merge(self.loops(first), self.loops(second))
+                pair = self.loops(first), self.loops(second)
+                self._require_arranging(directive)
+                self._merge(*pair)
             case "skew", [Name() as loop, Name() as inner, int(factor)], 0 if 1 <= factor <= LARGEST_FACTOR:
                 self._change(self.loops(loop), partial(skew, inner=self.loops(inner), factor=factor))
                 self.body = confirm(mark_independent(self.body, self.facts), self.facts)
@@ -168,11 +167,12 @@ class Scheduling:
                 self._change(self.loops(loop), segments if directive.name == "segments" else claim)
                 self.body = mark_independent(self.body, self.facts)
             case "pack", [Name() as loop], 0:
-                if self.source is not None:
-                    raise Refusal("pack must come before the directives that split or bind loops")
+                self._require_arranging(directive)
                 self.body = pack(self.body, self.facts, self.loops(loop))
             case "alternate", [Name() as loop, *rest], 0 if rest in ([], [1], [2]):
-                self._alternate(self.loops(loop), rest == [2])
+                chosen = self.loops(loop)
+                self._require_arranging(directive)
+                self.body = alternate(self.body, self.facts, chosen, doubled=rest == [2])
             case "bind", [Name() as loop, Name(axis, None)], 0:
                 if axis not in AXES:
                     raise Refusal(f"there is no axis {axis}", f"the axes are {', '.join(AXES)}")
@@ -212,18 +212,20 @@ class Scheduling:
             raise Refusal(f"there is no {name}: {len(found)} loops are named {name.text}", "they count from 0")
         return set(found if name.index is None else [found[name.index]])
 
+    def _require_arranging(self, directive: Directive) -> None:
+        if self.source is not None:
+            raise Refusal(f"{directive.name} must come before the directives that split or bind loops")
+
     def _change(self, chosen: set[Var], change: Callable[[For, Facts], Body]) -> None:
-        self.body = map_loops(self.body, self.facts, lambda loop: loop.var in chosen, change)
+        self.body = map_loops(self.body, self.facts, among(chosen), change)
 
     def _final(self, chosen: set[Var]) -> set[Var]:
         return chosen.union(*(self._final(self.heirs[var]) for var in chosen & self.heirs.keys()))
 
-    def _split(self, which: Name | set[Var], extents: list[int], names: Sequence[Var]) -> list[set[Var]]:
+    def _split(self, chosen: set[Var], extents: list[int], names: Sequence[Var]) -> list[set[Var]]:
         if not all(1 <= extent <= LARGEST_FACTOR for extent in extents):
             raise Refusal(f"the extent of a split must be from 1 to {LARGEST_FACTOR}")
-        made = {
-            old: [Var(var.name) for var in names] for old in (self.loops(which) if isinstance(which, Name) else which)
-        }
+        made = {old: [Var(var.name) for var in names] for old in chosen}
         self._change(set(made), lambda loop, facts: (split(loop, facts, made[loop.var], extents),))
         self.heirs |= {old: {new[-1]} for old, new in made.items()}
         return [set(level) for level in zip(*made.values(), strict=True)]
@@ -247,8 +249,6 @@ class Scheduling:
         return (*hoisted, *copies)
 
     def _merge(self, first: set[Var], second: set[Var]) -> None:
-        if self.source is not None:
-            raise Refusal("merge must come before the directives that split or bind loops")
         if (merged := merge(self.body, self.facts, first, second)) == self.body:
             raise Refusal("the second loop must come right after the first")
         self.body = mark_independent(merged, self.facts)
@@ -268,27 +268,6 @@ class Scheduling:
         self._change(chosen, change)
         self.blame[name.text] = directive.span
         check_axes(self.body)
-
-    def _temporary(self, loop: Var) -> set[Buffer]:
-        """The scratch that is declared outside a loop and used nowhere else."""
-        rest = transform(self.body, lambda stmt: () if isinstance(stmt, For) and stmt.var is loop else (stmt,))
-        alone = sum(other.var is loop for other in loops(self.body)) == 1
-        return declared(rest) - uses(rest) if alone else set()
-
-    def _alternate(self, chosen: set[Var], doubled: bool) -> None:
-        filled = set()
-
-        def change(loop: For, facts: Facts) -> Body:
-            if self.source is not None or loop.kind != "serial":
-                raise Refusal("alternate must come before the directives that split or bind loops")
-            body, buffer = alternate(loop, facts, self._temporary(loop.var), doubled)
-            filled.add(buffer)
-            return body
-
-        self._change(chosen, change)
-        self.body = transform(
-            self.body, lambda s: (replace(s, zeroed=False) if isinstance(s, Alloc) and s.buffer in filled else s,)
-        )
 
     def _stage(self, directive: Directive, tensor: str, at: set[Var], scope: Scope, name: str, along: set[Var]) -> None:
         def work() -> None:
@@ -319,62 +298,17 @@ class Scheduling:
         self.waiting += [((1, -1), directive, before_copies), ((2, 1), directive, after_copies)]
         self.blame |= {var.name: directive.span for axis in axes for var in axis}
 
-    def _take_producer(self, tensor: str) -> Producer:
-        """Removes the loops that compute a tensor, and gives their recipe."""
-        producer = producer_of(tensor, self.source or ())
-        own = {*producer.variables, *declared(producer.body), *(loop.var for loop in loops(producer.body))}
-        needed = uses(producer.body) - own - uses(self.body)
-        if producer.buffer not in declared(self.body) or not needed <= {p.symbol for p in self.kernel.params}:
-            raise Refusal(f"cannot fuse {tensor}: it is fused already, or a loop around its producer was changed")
-        self.body = without(self.body, {producer.buffer})  # what it reads must stay until it is put back
-        return producer
-
     def _inline(self, tensor: str) -> None:
-        producer = self._take_producer(tensor)
+        producer, rest = take_producer(tensor, self.source or (), self.kernel)
         self.source = remove_dead(inline(without(self.source or (), {producer.buffer}), self.facts, producer))
-        self.body = remove_dead(inline(self.body, self.facts, producer))
+        self.body = remove_dead(inline(rest, self.facts, producer))
 
     def _compute_at(self, tensor: str, at: set[Var]) -> None:
-        producer = self._take_producer(tensor)
-        for loop in (loop for loop in loops(self.body) if loop.var in at):
-            if not reads(producer.body).isdisjoint(writes(loop.body) | {inner.var for inner in loops(loop.body)}):
-                raise Refusal(f"what {tensor} is computed from changes inside {loop.var.name}")
-        how = Staging(tensor, at, producer.buffer.scope, tensor, self.target, recipe=producer.into)
-        self.body = interleave(stage(self.body, self.facts, how), self.facts)
-        if producer.buffer in uses(self.body):
-            raise Refusal(f"{tensor} is also read outside that loop")
+        producer, rest = take_producer(tensor, self.source or (), self.kernel)
+        self.body = compute_at(rest, self.facts, producer, at, self.target)
 
     def _pipeline(self, chosen: set[Var], stages: int | tuple[int, ...]) -> None:
-        if not all(0 <= stage < DEEPEST_PIPELINE for stage in ([stages - 1] if isinstance(stages, int) else stages)):
-            raise Refusal(f"a pipeline has from 1 to {DEEPEST_PIPELINE} stages, numbered from 0")
-        rotated: dict[Buffer, Buffer] = {}
-
-        def copying(loop: For) -> list[bool]:
-            staged = {s.buffer for s in loop.body if isinstance(s, Alloc) and s.buffer.name in self.copies}
-            work = [stmt for stmt in loop.body if not isinstance(stmt, Alloc)]
-            return [
-                writes([s]) <= staged and writes([s]).isdisjoint(writes(work[:n] + work[n + 1 :]))
-                for n, s in enumerate(work)
-            ]
-
-        def change(loop: For, facts: Facts) -> Body:
-            if isinstance(stages, int) and not any(copying(loop)):
-                return (loop,)
-            if isinstance(stages, int) and (ahead := run_ahead(loop, facts, copying(loop), stages, self.target)):
-                return ahead
-            levels = (
-                [0 if copy else max(stages - 1, 1) for copy in copying(loop)] if isinstance(stages, int) else stages
-            )
-            body, buffers = pipeline(loop, facts, levels, self._temporary(loop.var), stages != 1)
-            rotated.update(buffers)
-            return body
-
-        if isinstance(stages, int) and not any(any(copying(loop)) for loop in loops(self.body) if loop.var in chosen):
-            raise Refusal(
-                "nothing is staged for reading in that loop", "stage a tensor there, or give a stage for each statement"
-            )
-        self._change(chosen, change)
-        self.body = rebuffer(self.body, rotated)
+        self.body = pipeline(self.body, self.facts, chosen, stages, self.copies, self.target)
 
 
 def apply(kernel: Kernel, directives: Sequence[Directive], target: Target) -> Scheduling:

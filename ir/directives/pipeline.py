@@ -1,21 +1,60 @@
 """`pipeline`: running a loop's later statements some iterations behind its earlier ones."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ..analysis.accesses import accesses_to, nest
+from ..analysis.accesses import accesses_to, among, map_loops, nest, scratch_only_in
 from ..analysis.dependence import conflicts
 from ..build import guarded, maximum
 from ..facts import Facts, size_of
-from ..nodes import ZERO, Alloc, Body, Buffer, Const, For, Load, Stmt, Store
+from ..nodes import ZERO, Alloc, Body, Buffer, Const, For, Load, Stmt, Store, Var
 from ..simplify import from_zero, simplify_body
-from ..walk import breaks, is_static, reads, redirect, substitute_in, uses, writes
+from ..target import Target
+from ..walk import breaks, is_static, loops, reads, rebuffer, redirect, substitute_in, uses, writes
+from .ahead import run_ahead
 from .bind import is_concurrent
 from .refusal import Dependence, Refusal
 
+DEEPEST = 8  # stages
+
 
 def pipeline(
-    loop: For, facts: Facts, stages: Sequence[int], temporary: set[Buffer], rotate: bool = True
+    body: Body, facts: Facts, chosen: set[Var], stages: int | tuple[int, ...], copies: Collection[str], target: Target
+) -> Body:
+    """Takes a stage for each statement, or a depth by which the filling of the named `copies` runs ahead."""
+    if not all(0 <= stage < DEEPEST for stage in ([stages - 1] if isinstance(stages, int) else stages)):
+        raise Refusal(f"a pipeline has from 1 to {DEEPEST} stages, numbered from 0")
+    if isinstance(stages, int) and not any(any(_copying(x, copies)) for x in loops(body) if x.var in chosen):
+        raise Refusal(
+            "nothing is staged for reading in that loop", "stage a tensor there, or give a stage for each statement"
+        )
+    rotated: dict[Buffer, Buffer] = {}
+
+    def change(loop: For, here: Facts) -> Body:
+        if isinstance(stages, int):
+            if not any(copying := _copying(loop, copies)):
+                return (loop,)
+            if ahead := run_ahead(loop, here, copying, stages, target):
+                return ahead
+            levels = [0 if copy else max(stages - 1, 1) for copy in copying]
+        else:
+            levels = list(stages)
+        phases, buffers = _in_phases(loop, here, levels, scratch_only_in(loop.var, body), stages != 1)
+        rotated.update(buffers)
+        return phases
+
+    return rebuffer(map_loops(body, facts, among(chosen), change), rotated)
+
+
+def _copying(loop: For, copies: Collection[str]) -> list[bool]:
+    """For each statement of a loop, whether it only fills staged copies that no other writes."""
+    staged = {s.buffer for s in loop.body if isinstance(s, Alloc) and s.buffer.name in copies}
+    work = [stmt for stmt in loop.body if not isinstance(stmt, Alloc)]
+    return [writes([s]) <= staged - writes(work[:n] + work[n + 1 :]) for n, s in enumerate(work)]
+
+
+def _in_phases(
+    loop: For, facts: Facts, stages: Sequence[int], temporary: set[Buffer], rotate: bool
 ) -> tuple[Body, dict[Buffer, Buffer]]:
     """Gives a prologue, a steady loop and an epilogue, and the `temporary` buffers that now rotate.
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from ..analysis.accesses import accesses, accesses_to, map_inside, placed
 from ..build import guarded, within
 from ..facts import Facts, extent_of
-from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Stmt, Store, Var
-from ..simplify import renew, simplify
+from ..nodes import Alloc, Body, Buffer, Expr, For, Kernel, Load, Stmt, Store, Var
+from ..simplify import renew, simplify, without
+from ..target import Target
 from ..walk import (
     bodies,
     breaks,
@@ -23,6 +24,8 @@ from ..walk import (
     writes,
 )
 from .refusal import Refusal
+from .settle import interleave
+from .stage import Staging, stage
 
 SHORT = 16  # iterations
 
@@ -80,6 +83,28 @@ def producer_of(name: str, body: Body) -> Producer:
         raise Refusal(f"an index of {name}, or of what it is computed from, is only checked on the device")
     position = next(n for n, (stmt, _) in enumerate(placed(body)) if stmt is around[users[0]])
     return Producer(buffer, variables, nest, position)
+
+
+def take_producer(name: str, source: Body, kernel: Kernel) -> tuple[Producer, Body]:
+    """A tensor's recipe in the `source`, and the kernel's body without the loops that compute it."""
+    producer, body = producer_of(name, source), kernel.body
+    own = {*producer.variables, *declared(producer.body), *(loop.var for loop in loops(producer.body))}
+    needed = uses(producer.body) - own - uses(body)
+    if producer.buffer not in declared(body) or not needed <= {param.symbol for param in kernel.params}:
+        raise Refusal(f"cannot fuse {name}: it is fused already, or a loop around its producer was changed")
+    return producer, without(body, {producer.buffer})  # what it reads must stay until it is put back
+
+
+def compute_at(body: Body, facts: Facts, producer: Producer, at: set[Var], target: Target) -> Body:
+    name = producer.buffer.name
+    for loop in (loop for loop in loops(body) if loop.var in at):
+        if not reads(producer.body).isdisjoint(writes(loop.body) | {inner.var for inner in loops(loop.body)}):
+            raise Refusal(f"what {name} is computed from changes inside {loop.var.name}")
+    how = Staging(name, at, producer.buffer.scope, name, target, recipe=producer.into)
+    body = interleave(stage(body, facts, how), facts)
+    if producer.buffer in uses(body):
+        raise Refusal(f"{name} is also read outside that loop")
+    return body
 
 
 def inline(body: Body, facts: Facts, producer: Producer) -> Body:
