@@ -113,6 +113,11 @@ def declared(body: Iterable[Stmt]) -> set[Buffer]:
     return {buffer for stmt in body for buffer in summary(stmt).declared}
 
 
+def by_name(buffers: Iterable[Buffer]) -> list[Buffer]:
+    """An order that is the same in every process, as that of a set is not."""
+    return sorted(buffers, key=lambda buffer: buffer.name)
+
+
 def breaks(body: Body) -> bool:
     """Whether the body can leave the loop around it."""
     return any(isinstance(s, Break) or (isinstance(s, If) and breaks(s.body + s.orelse)) for s in body)

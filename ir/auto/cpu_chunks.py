@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from functools import partial
-from math import ceil
 
 from ..nodes import Buffer, For
+from ..walk import by_name
 from .cpu_rows import CpuRows
 from .cpu_tiles import SECOND_LEVEL, TASK
 from .script import Option, Script
@@ -24,14 +24,11 @@ class CpuChunks(CpuRows):
             held = sum(map(nest.sizes.exact_bytes, found.scatters))
             worth = nest.sizes.work(nest.body) >= chunks * (TASK + 8 * sum(map(nest.sizes.count, sums)))
             if found.kind in ("reduction", "scatter") and not found.ties and held <= SECOND_LEVEL and worth:
-                bins = sorted(found.scatters, key=lambda buffer: buffer.name)
-                yield from (
-                    partial(self._chunked, loop, ceil(nest.trips(loop) / chunks), bins, x) for x in super().options()
-                )
+                yield from (partial(self._chunked, loop, by_name(found.scatters), x) for x in super().options())
         yield from super().options()
 
-    def _chunked(self, loop: For, length: int, bins: list[Buffer], inside: Option, script: Script) -> None:
-        chunk = script.split(loop.var, s=min(length, 1 << 24))["b"]
+    def _chunked(self, loop: For, bins: list[Buffer], inside: Option, script: Script) -> None:
+        chunk = script.chunks(loop.var, self.nest.trips(loop), TURNS * self.target.units)
         script.mark(chunk, "block.x")
         inside(script)
         for buffer in bins:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
-from ..walk import loops
+from ..walk import by_name, loops
 from .cpu_tiles import TASK, cpu_lanes
 from .rows import Rows
 from .script import Option, Script
+from .search import power_below
 
 CHAINS = 4  # vectors of partial results that a reduction takes in turns, to hide the latency of each
 
@@ -27,7 +28,7 @@ class CpuRows(Rows):
         work = nest.sizes.work(nest.body)
         spread = nest.points < 2 * units and work > 8 * TASK and all(map(self.outermost, self.sweeps))
         if blocks:
-            each = 1 << int(max(1, min(TASK / work / rows, nest.points / rows / (8 * units)))).bit_length() - 1
+            each = power_below(min(TASK / work / rows, nest.points / rows / (8 * units)))
             parts = script.split(blocks[-1], s=each, v=rows)
             blocks[-1] = parts["b"]
             if "v" in parts:
@@ -43,7 +44,7 @@ class CpuRows(Rows):
                 script.mark(script.split(var, "o", i=lanes).get("i"), "vectorize")
                 script.mark(variables[0], "block.x")
                 continue
-            share = 1 << max(sweep.trips * nest.points // (8 * units * lanes), 1).bit_length() - 1 if spread else 1
+            share = power_below(sweep.trips * nest.points // (8 * units * lanes)) if spread else 1
             plain = sweep.found.kind == "reduction" and not sweep.found.ties and not any(loops(sweep.loops[-1].body))
             chains = max(CHAINS // rows, 1) if plain and lanes > 1 and sweep.trips >= 8 * CHAINS * lanes else 1
             unrolled = 4 if sweep.found.scatters and share >= 64 and not any(loops(sweep.loops[-1].body)) else 1
@@ -54,6 +55,6 @@ class CpuRows(Rows):
             script.mark(parts.get("i"), "vectorize")
             if spread:
                 script.add("bind", parts["b"], "block.x")
-                for bins in sorted(sweep.found.scatters, key=lambda buffer: buffer.name):
+                for bins in by_name(sweep.found.scatters):
                     if nest.sizes.count(bins) * 2 <= share * nest.sizes.runs(loops(sweep.loops[-1].body)):
                         script.stage(bins, parts["b"], "local")

@@ -9,7 +9,7 @@ from ..target import Target
 from .nest import Nest
 from .references import Reference
 from .script import Script
-from .search import Point, ladder, ranked
+from .search import Point, ladder, power_below, ranked
 from .tiles import Inner, accumulated, align_stores, arithmetic, border_share, partial_sums, unrollable
 
 FIRST_LEVEL, SECOND_LEVEL = 24 << 10, 600 << 10  # bytes of each cache that an operand may fill
@@ -23,7 +23,7 @@ LONGEST_BODY = 700  # instructions in one unrolled stretch
 
 def cpu_lanes(nest: Nest, target: Target, extent: int) -> int:
     widest = max((ref.bytes for ref in nest.references if ref.buffer.dtype.is_float), default=4)
-    return min(16, target.vector_bytes // max(widest, 4), 1 << max(extent, 1).bit_length() - 1)
+    return min(16, target.vector_bytes // max(widest, 4), power_below(extent))
 
 
 class CpuTiles:
@@ -149,7 +149,7 @@ class CpuTiles:
         pieces = {}
         align_stores(nest, lane, script)
         for var in order[::-1]:
-            each = tiles[var] if tiles[var] <= left * 1.5 else 1 << int(left).bit_length() - 1
+            each = tiles[var] if tiles[var] <= left * 1.5 else power_below(left)
             each = min(each, STRETCH // cells[var]) if var is turned else each
             left = max(left / each, 1) if each == tiles[var] or var is turned else 1
             pieces[var] = script.split(var, s=each, v=vectors[var], i=self.lanes if var is lane else 1)
@@ -158,8 +158,7 @@ class CpuTiles:
         starved = first and prod(tiles.values()) < CHUNKS * self.target.units and nest.trips(first) >= LONG_SUM
         sums = partial_sums(nest, first) if first and starved else []
         if first and sums:  # sharing it out also keeps each running sum short, and so more exact
-            length = min(ceil(nest.trips(first) / CHUNKS / self.target.units), 1 << 24)
-            blocks.insert(0, script.split(first.var, r=length)["b"])
+            blocks.insert(0, script.chunks(first.var, nest.trips(first), CHUNKS * self.target.units))
         tile = [pieces[var]["v"] for var in self.axes[::-1] if "v" in pieces[var]]
         vector = [pieces[lane]["i"]] if "i" in pieces[lane] else []
         script.reorder(blocks + serial + tile + vector)

@@ -1,20 +1,34 @@
 """A GPU's threads along the inner loops: a few of them, a block or many blocks sweep each row."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import product as combinations
 from math import ceil, gcd, log2
 
 from ..build import product
 from ..directives.copies import lanes_for
-from ..nodes import Buffer
-from ..walk import loops
+from ..nodes import Buffer, Var
+from ..walk import by_name, loops
 from .rows import Rows, Sweep
 from .script import Option, Script
+from .search import power_below
 
 LARGEST_BINS = 16 << 10  # bytes of a scatter's private copy
 REPLICAS = 32 << 10  # bytes of all such copies in a block
 MOST_HELD = 64  # elements of a row in one thread
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a block's threads take the rows."""
+
+    lanes: int  # along one row
+    rows: int  # in a block
+    depth: int  # about as many vectors as a thread has in flight
+    turned: bool  # neighbouring threads take neighbouring rows
+    blocks: int  # that fill the device, if each row is spread over several; else 0
+    held: list[Buffer]  # kept in registers from sweep to sweep
 
 
 class GpuRows(Rows):
@@ -27,7 +41,7 @@ class GpuRows(Rows):
         wanted = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
         if columns := self._columns():
             for count, threads, depth in combinations(columns, (1024, 512, 256), (8, 4, 16)):
-                deep = min(max(min(threads, most) // count, 1), 1 << max(self.longest // 4, 1).bit_length() - 1)
+                deep = min(max(min(threads, most) // count, 1), power_below(self.longest // 4))
                 yield partial(self._write, deep, deep * count, depth, True)
         choices = combinations(
             [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * max(vectors, lanes)] or [1],
@@ -91,7 +105,7 @@ class GpuRows(Rows):
     def _bins(self, sweep: Sweep) -> list[Buffer]:
         sizes = self.nest.sizes
         small = (b for b in sweep.found.scatters if 0 < sizes.exact_bytes(b) <= LARGEST_BINS)
-        return sorted((b for b in small if sizes.count(b) * 16 <= sweep.trips), key=lambda buffer: buffer.name)
+        return by_name(b for b in small if sizes.count(b) * 16 <= sweep.trips)
 
     def _replicas(self, bins: list[Buffer], each: int, lanes: int) -> int:
         """How many lanes get bins of their own, so that their updates meet in no bank, if that pays."""
@@ -100,68 +114,65 @@ class GpuRows(Rows):
         fitting = (n for n in (32, 16, 8) if n < lanes and 0 < n * size <= room and 4 * n * cells <= lanes * each)
         return next(fitting, 0)
 
+    def _layout(self, lanes: int, threads: int, depth: int, turned: bool) -> Layout:
+        nest, units = self.nest, self.target.units
+        starved = nest.points * lanes < units * 512 and self.longest >= lanes * 64
+        if starved and not turned and all(map(self.outermost, self.sweeps)):
+            return Layout(lanes, 1, depth, turned, units * depth * 512 // max(lanes, threads), [])
+        rows = min(threads // lanes, nest.trips(nest.axes[0])) if nest.axes and self._together else 1
+        return Layout(lanes, rows, depth, turned, 0, self._held(lanes))
+
     def _write(self, lanes: int, threads: int, depth: int, turned: bool, script: Script) -> None:
-        """With `turned`, neighbouring threads take neighbouring points."""
-        nest = self.nest
-        blocks = [loop.var for loop in nest.axes[::-1]]
-        wanted = self.target.units * depth * 512 // max(lanes, threads)  # blocks that fill the device
-        spread = (
-            not turned
-            and nest.points * lanes < self.target.units * 512
-            and self.longest >= lanes * 64
-            and all(map(self.outermost, self.sweeps))
-        )
-        rows = min(threads // lanes, nest.trips(blocks[-1])) if blocks and self._together and not spread else 1
+        layout = self._layout(lanes, threads, depth, turned)
+        blocks = [loop.var for loop in self.nest.axes[::-1]]
         row = blocks[-1:]
-        if rows > 1:
-            parts = script.split(blocks[-1], t=rows)
+        if layout.rows > 1:
+            parts = script.split(blocks[-1], t=layout.rows)
             blocks[-1], row = parts["b"], [parts["t"]]
             script.add("bind", parts["t"], "thread.x" if turned else "thread.y")
         script.bind_blocks(blocks)
-        held = [] if spread else self._held(lanes)
-        alone = rows == len(self.sweeps) == 1  # so that one sweep may take both axes of threads
         for sweep in self.sweeps:
-            width = self._width(sweep)
-            var = script.fuse([loop.var for loop in sweep.loops])
-            turns = ceil(sweep.trips / (lanes * width))
-            warp = lanes
-            if sweep.found.scans and turned:
-                own, unrolled, share = depth, 1, 1
-            elif sweep.found.scans and alone and 1 < self.target.subgroup < lanes:  # each scans its own stretch
-                own, warp = 1, self.target.subgroup
-                unrolled = share = min({4: 8, 8: 16, 2: 4, 16: 2}[depth], 1 << turns.bit_length() - 1)
-            elif sweep.found.scans:  # a thread takes a few vectors in a row, and a block a few such turns
-                own, unrolled = (
-                    min(n, 1 << turns.bit_length() - 1) for n in {2: (2, 1), 4: (2, 2), 8: (1, 4), 16: (4, 1)}[depth]
-                )
-                unrolled = share = min(unrolled, max(turns // own, 1))
-            else:
-                own, share = 1, ceil(turns * nest.points / wanted) if spread else turns
-                plain = not held and not any(loops(sweep.loops[-1].body))
-                unrolled = min(depth, 1 << share.bit_length() - 1) if plain else 1
-            steps = ceil(share / unrolled) if spread else 1
-            crowded = len(blocks) == len(self.sweeps) == 1 and not all(loop.independent for loop in nest.band)
-            bins = self._bins(sweep) if spread or crowded else []
-            replicas = self._replicas(bins, (steps * unrolled if spread else turns) * width, lanes) if alone else 0
-            warp = replicas or warp
-            shape = {"s": steps, "w": lanes // warp, "u": unrolled, "t": warp, "v": own, "i": width}
-            parts = script.split(var, "b" if spread else "o", **shape)
-            kinds = {
-                "b": "block.x",
-                "w": "thread.y",
-                "t": "thread.y" if turned else "thread.x",
-                "i": "vectorize",
-                "u": "unroll",
-                "v": "unroll",
-            }
-            for part, kind in (kinds | {"o": "unroll"} if held else kinds).items():
-                script.mark(parts.get(part), kind)
-            for ref in nest.references if sweep.found.scans and spread else ():
-                if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref):
-                    script.stage(ref.buffer, parts["b"], "local")
-            for buffer in bins:
-                script.stage(
-                    buffer, parts["b"] if spread else blocks[-1], "shared", *([parts["t"]] if replicas else [])
-                )
-        for buffer in held if row else ():
+            self._write_sweep(sweep, layout, blocks, script)
+        for buffer in layout.held if row else ():
             script.stage(buffer, row[0], "local")
+
+    def _alone(self, layout: Layout) -> bool:
+        """Whether one sweep may take both axes of threads."""
+        return layout.rows == len(self.sweeps) == 1
+
+    def _scanning(self, layout: Layout, turns: int) -> tuple[int, int, int]:
+        """A scan's unrolled turns, the lanes that run side by side, and the vectors that each takes in a row."""
+        if layout.turned:
+            return 1, layout.lanes, layout.depth
+        if self._alone(layout) and 1 < self.target.subgroup < layout.lanes:  # each sub-group scans its own stretch
+            return min({4: 8, 8: 16, 2: 4, 16: 2}[layout.depth], power_below(turns)), self.target.subgroup, 1
+        own, unrolled = (
+            min(n, power_below(turns)) for n in {2: (2, 1), 4: (2, 2), 8: (1, 4), 16: (4, 1)}[layout.depth]
+        )
+        return min(unrolled, max(turns // own, 1)), layout.lanes, own
+
+    def _write_sweep(self, sweep: Sweep, layout: Layout, blocks: list[Var], script: Script) -> None:
+        nest, lanes, spread, width = self.nest, layout.lanes, layout.blocks > 0, self._width(sweep)
+        turns, steps = ceil(sweep.trips / (lanes * width)), 1
+        if sweep.found.scans:
+            unrolled, warp, own = self._scanning(layout, turns)
+        else:
+            share = ceil(turns * nest.points / layout.blocks) if spread else turns
+            plain = not layout.held and not any(loops(sweep.loops[-1].body))
+            unrolled, warp, own = min(layout.depth, power_below(share)) if plain else 1, lanes, 1
+            steps = ceil(share / unrolled) if spread else 1
+        crowded = len(blocks) == len(self.sweeps) == 1 and not all(loop.independent for loop in nest.band)
+        bins = self._bins(sweep) if spread or crowded else []
+        each = (steps * unrolled if spread else turns) * width
+        replicas = self._replicas(bins, each, lanes) if self._alone(layout) else 0
+        warp = replicas or warp
+        var = script.fuse([loop.var for loop in sweep.loops])
+        parts = script.split(var, "b" if spread else "o", s=steps, w=lanes // warp, u=unrolled, t=warp, v=own, i=width)
+        kinds = {"b": "block.x", "w": "thread.y", "t": "thread.y" if layout.turned else "thread.x", "i": "vectorize"}
+        for part, kind in (kinds | dict.fromkeys("uvo" if layout.held else "uv", "unroll")).items():
+            script.mark(parts.get(part), kind)
+        for ref in nest.references if sweep.found.scans and spread else ():
+            if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref):
+                script.stage(ref.buffer, parts["b"], "local")
+        for buffer in bins:
+            script.stage(buffer, parts["b"] if spread else blocks[-1], "shared", *([parts["t"]] if replicas else []))

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from math import ceil
 
+from ..limits import LARGEST_FACTOR
 from ..nodes import Body, Buffer, Var
 from ..schedule import Argument, Directive, Name
 from ..walk import loops, uses
@@ -47,6 +49,10 @@ class Script:
         self.add("split", loop, *parts.values(), results=(var.name for var in made.values()))
         self._replace([loop], made.values())
         return made
+
+    def chunks(self, loop: Var, trips: int, count: int) -> Var:
+        """Cuts a long loop into about `count` runs, and gives the loop over those."""
+        return self.split(loop, r=min(ceil(trips / count), LARGEST_FACTOR))["b"]
 
     def mark(self, loop: Var | None, kind: str) -> None:
         """Gives a loop a kind, if there is one."""

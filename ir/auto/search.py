@@ -79,3 +79,8 @@ def ranked(
         for other in single(point) + double(point):
             if other not in known and price(other) < inf:
                 heapq.heappush(queue, (known[other], 0, other))
+
+
+def power_below(limit: float) -> int:
+    """The greatest power of two up to `limit`, and at least 1."""
+    return 1 << max(int(limit), 1).bit_length() - 1

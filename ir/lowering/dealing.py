@@ -17,7 +17,7 @@ from ..nodes import ZERO, Alloc, Body, Buffer, Const, Expr, For, Load, Stmt, Sto
 from ..plan import Fragment, instruction
 from ..types import I32
 from ..units import COLUMN, DEPTH, ROW, Unit
-from ..walk import declared, loops, reads, redirect, substitute_in, transform, uses, writes
+from ..walk import by_name, declared, loops, reads, redirect, substitute_in, transform, uses, writes
 from . import regroup
 from .collectives import Exchange
 
@@ -131,7 +131,7 @@ class Dealer:
     def _totals(self, column: For) -> list[Update] | None:
         """The reductions of a column loop into values of its row, if nothing else ties its iterations together."""
         found = []
-        for buffer in sorted(writes(column.body) - declared(column.body), key=lambda buffer: buffer.name):
+        for buffer in by_name(writes(column.body) - declared(column.body)):
             used = accesses_to(buffer, column.body)
             if buffer in self.rows:
                 made = reductions_of(column.body, buffer)

@@ -15,7 +15,7 @@ from ..plan import Atomic
 from ..simplify import renew_buffers, simplify
 from ..target import Target
 from ..types import U32, U64, DType
-from ..walk import redirect
+from ..walk import by_name, redirect
 
 Resolve = Callable[[For], Body]  # frees a new concurrent loop of its own dependences
 READY = 1 << 32  # set in a word whose low half holds a value
@@ -40,7 +40,7 @@ def scan(
     setup: Body = ()
     between: Body = ()
     after: Body = ()
-    for carry in sorted(carries, key=lambda buffer: buffer.name):
+    for carry in by_name(carries):
         update = reductions_of(running, carry).members[0]
         own, start = variable(f"{carry.name}_own", update.identity[0])
         total, declaration = variable(f"{carry.name}_all", update.identity[0])
