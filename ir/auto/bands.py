@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise, permutations, takewhile
+from itertools import pairwise, takewhile
 
-from ..analysis.accesses import accesses
+from ..analysis.accesses import accesses, accesses_to
 from ..analysis.reductions import reduction_in
+from ..directives.subtotal import steady_update
 from ..linear import linear
 from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Store, Var
 from ..walk import declared, expressions, is_static, loops, uses, writes
@@ -48,15 +49,32 @@ class Bands:
             yield from self._sorting(nested, around)
             if len(loop.body) < 2 or self._is_a_batch(loop, around):
                 continue
-            if not inner and self._sums_both_ways(loop, around):
-                yield Move("distribute", (loop.var,), frees=1)
-            elif any(map(self._is_band, inner)) or self._is_narrow(loop, around):
-                yield Move("distribute", (loop.var,), grows=loop.independent)
+            if any(map(self._is_band, inner)) or self._is_narrow(loop, around):
+                yield Move("distribute", (loop.var,), grows=self.arranged.kind(loop) != "ordered")
             elif self._computes_then_scatters(loop) or self._has_a_chain(loop, around):
                 yield Move("distribute", (loop.var,), frees=1, grows=True)
             elif not loop.independent and self._is_long(loop) and any(map(self._is_long, loops(loop.body))):
-                alone = self.sizes.runs(around) < self.target.units and self.target.kind == "gpu"
+                alone = self.sizes.runs(around) < 8 * self.target.units and self.target.kind == "gpu"
                 yield Move("distribute", (loop.var,), frees=2, grows=alone and self.arranged.kind(loop) != "ordered")
+
+    def crossings(self) -> Iterator[Move]:
+        """Where results lie along each of two nested loops, neither is free until each result has a nest of its own."""
+        for loop, around in self.arranged.free_loops():
+            if around and not loop.independent and not (outer := around[-1]).independent and self._is_long(loop):
+                own = declared(outer.body) - declared(loop.body)
+                cells = [a.load.free for a in accesses(loop.body) if a.write and not a.load.checked]
+                across = any(loop.var in cell and outer.var not in cell for cell in cells)
+                along = any(loop.var not in cell and not cell.isdisjoint({outer.var, *own}) for cell in cells)
+                if across and along and "ordered" not in map(self.arranged.kind, (loop, outer)):
+                    yield Move("duplicate", (outer.var, loop.var), 2, True, partial(_uncross, outer.var, loop.var))
+
+    def subtotals(self) -> Iterator[Move]:
+        """A sum goes to a variable if no tile could hold its element: data chooses it, or others are used beside it."""
+        for loop, around in self.arranged.free_loops():
+            for cell in (found.cells[0] for stmt in loop.body if around and (found := steady_update(stmt, loop))):
+                others = (a.load for a in accesses_to(cell.buffer, around[-1].body))
+                if self.sizes.trips[loop.var] >= 4 and (cell.checked or any(other != cell for other in others)):
+                    yield Move("subtotal", (loop.var,))
 
     def gatherings(self) -> Iterator[Move]:
         """Loops that add to element `2 * i + k` become an independent loop over the elements, and a sum over `k`."""
@@ -75,8 +93,11 @@ class Bands:
         run = list(takewhile(lambda x: x.independent == first.independent and x.kind == "serial" and x.span, nested))
         if len(run) < 2 or not all(map(self.sizes.is_fixed, run)):
             return
-        if first.independent and not (any(loops(run[-1].body)) and any(isinstance(s, Alloc) for s in run[-1].body)):
-            return  # a band is sorted later, but variables that become arrays would keep this order
+        expands = any(loops(run[-1].body)) and any(isinstance(s, Alloc) for s in run[-1].body)
+        earlier = takewhile(lambda stmt: stmt is not first, self.arranged.state.body if not around else ())
+        merges = not any(loops(run[-1].body)) and not all(x.independent for x in loops(earlier))
+        if first.independent and not (expands or merges):
+            return  # a band is sorted later, but new arrays and merged nests would keep this order
         nest = Nest([*around, *run], run[-1].body, self.facts, self.sizes)
         order = sorted((x.var for x in run), key=nest.spread, reverse=True)
         if order != [x.var for x in run] and all(self.arranged.kind(x) not in ("ordered", "scan") for x in run):
@@ -162,7 +183,8 @@ class Bands:
         own, work = declared(loop.body), self.sizes.work
         free = work(tuple(stmt for stmt in loop.body if isinstance(stmt, For) and writes([stmt]) <= own))
         heavy = not loop.independent and self._is_long(loop) and free >= max(64, work(loop.body) * 0.75)
-        return heavy and self.arranged.kind(loop) != "reduction"
+        deep = sum(map(self._is_long, loops(loop.body))) > 1 and any(any(loops(x.body)) for x in loops(loop.body))
+        return heavy and (deep or self.arranged.kind(loop) != "reduction")
 
     def _has_a_chain(self, loop: For, around: list[For]) -> bool:
         """Whether each point has a long loop that one lane must run, and then another that many could share."""
@@ -174,13 +196,6 @@ class Bands:
         return (
             shared and not any(buffer.shape for buffer in own) and any(self.arranged.kind(x) == "ordered" for x in long)
         )
-
-    def _sums_both_ways(self, loop: For, around: list[For]) -> bool:
-        """Whether one statement sums along a loop and another along the loop around it, so that neither is free."""
-        if not around or loop.independent or around[-1].independent:
-            return False
-        cells = [stmt.target.free for stmt in loop.body if isinstance(stmt, Store)]
-        return all(any(a.var in c and b.var not in c for c in cells) for a, b in permutations((loop, around[-1])))
 
     def _is_narrow(self, loop: For, around: list[For]) -> bool:
         """Whether a few columns are each summed several times over, so that the sums must be shared out."""
@@ -197,6 +212,11 @@ def _gather(long: Var, short: Var, step: int, script: Script) -> None:
     turns = script.split(short, "o", i=step)["o"]
     script.reorder([turns, long])
     script.add("skew", turns, long, 1)
+
+
+def _uncross(outer: Var, inner: Var, script: Script) -> None:
+    script.add("duplicate", inner)
+    script.add("distribute", outer)
 
 
 def _divide(var: Var, extent: int, script: Script) -> None:

@@ -10,10 +10,11 @@ from ..linear import linear
 from ..nodes import Body, Buffer, Const, Expr, For, If, Kernel, Var, While
 from ..simplify import simplify
 from ..specialise import Sizes
-from ..walk import is_static, substitute
+from ..walk import is_static, loops, substitute
 
 TYPICAL_SIZE = 1024
 TYPICAL_TRIPS = 24  # of a loop whose length depends on data
+TYPICAL_SIDE = 6  # of each of two such loops, one inside the other
 TYPICAL_SAMPLES = 1 << 22  # iterations of an outermost loop whose length is a parameter
 
 
@@ -41,6 +42,8 @@ class Estimates:
                     runs = self.runs(loops_on(path))
                     indexed = [a.buffer for a in accesses(loop.body) if a.load.indices[:1] == (loop.var,)]
                     guess = TYPICAL_TRIPS if path or not is_static(loop.stop) else TYPICAL_SAMPLES
+                    if any(not is_static(x.stop - x.start) for x in (*loops_on(path)[-1:], *loops(loop.body))):
+                        guess = TYPICAL_SIDE if path else guess
                     trips = (self.value(indexed[0].shape[0]) or 0) // runs if indexed else guess
                 self.trips[loop.var] = max(trips, 1)
                 self.values[loop.var] = Const((self.value(loop.start) or 0) + trips // 2)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd
+from functools import cached_property
+from math import gcd, prod
 
 from ..analysis.accesses import Access, placed
 from ..linear import linear
@@ -41,7 +42,15 @@ class Reference:
             if dense:
                 run *= touched if span <= points else 1
                 dense = touched >= size
+        if self.diagonal:
+            total = min(total, self.count * prod(extents.get(var, 1) for var in self.strides if self.strides[var]))
         return total, run
+
+    @cached_property
+    def diagonal(self) -> bool:
+        """Whether a loop moves several of its indices."""
+        moving = [var for steps, *_ in self.axes for var in steps]
+        return len(set(moving)) < len(moving)
 
     @property
     def bytes(self) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..analysis.classes import LoopClass
-from ..nodes import Body, For, Var
+from ..nodes import Body, For
 from ..target import Target
 from ..walk import bodies, expressions, is_static
 from .nest import Nest, chain
@@ -19,11 +19,11 @@ class Sweep:
     dense: bool = True  # its memory runs on from each loop to the next
 
 
-def sweeps(nest: Nest, body: Body) -> list[Sweep]:
-    """In each inner nest, the loop with the cheapest strides among those that need not run in order."""
+def sweeps(nest: Nest, body: Body, lanes: float) -> list[Sweep]:
+    """In each inner nest, the loop that suits so many lanes best, among those that need not run in order."""
     found: list[Sweep] = []
     for stmt in body:
-        deeper = [sweep for part in bodies(stmt) for sweep in sweeps(nest, part)]
+        deeper = [sweep for part in bodies(stmt) for sweep in sweeps(nest, part, lanes)]
         if (
             not isinstance(stmt, For)
             or stmt.kind not in ("serial", "parallel")
@@ -32,22 +32,22 @@ def sweeps(nest: Nest, body: Body) -> list[Sweep]:
         ):
             found += deeper
             continue
-        own = nest.loop_class(stmt)
-        if own.kind == "ordered":
+        own = Sweep([stmt], nest.loop_class(stmt), nest.trips(stmt))
+        if own.found.kind == "ordered":
             found += deeper
-        elif len(deeper) == 1 and (joined := _joined(nest, stmt, own, deeper[0])):
+        elif len(deeper) == 1 and (joined := _joined(nest, stmt, own.found, deeper[0])):
             found.append(joined)
-        elif deeper and all(
-            _rank(nest, sweep.loops[-1].var, sweep.trips) < _rank(nest, stmt.var, nest.trips(stmt)) for sweep in deeper
-        ):
+        elif deeper and all(_rank(nest, sweep, lanes) < _rank(nest, own, lanes) for sweep in deeper):
             found += deeper
         else:
-            found.append(Sweep([stmt], own, nest.trips(stmt)))
+            found.append(own)
     return found
 
 
-def _rank(nest: Nest, var: Var, trips: int) -> float:
-    return (nest.lane_cost(var) + sum(map(nest.traffic, nest.references)) + 1) * max(1, 32 / trips)
+def _rank(nest: Nest, sweep: Sweep, lanes: float) -> float:
+    """Grows with wasted memory traffic, idle lanes, and the share of a reduction that is spent combining."""
+    traffic = nest.lane_cost(sweep.loops[-1].var) + sum(map(nest.traffic, nest.references)) + 1
+    return traffic * max(1, lanes / sweep.trips) * (1 + 16 / sweep.trips * bool(sweep.found.reductions))
 
 
 def _joined(nest: Nest, outer: For, own: LoopClass, inner: Sweep) -> Sweep | None:
@@ -77,7 +77,8 @@ def can_split(loop: For, target: Target) -> bool:
 class Rows:
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.target = nest, target
-        self.sweeps = [sweep for sweep in sweeps(nest, nest.body) if can_split(sweep.loops[0], target)]
+        lanes = max(32, target.units * 128 / nest.points) if target.kind == "gpu" else 32
+        self.sweeps = [sweep for sweep in sweeps(nest, nest.body, lanes) if can_split(sweep.loops[0], target)]
         self.longest = max((sweep.trips for sweep in self.sweeps), default=1)
         self.variables = {sweep.loops[-1].var for sweep in self.sweeps}
 

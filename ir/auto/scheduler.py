@@ -70,6 +70,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
     arranged.arrange(
         ordered.inspections,
         bands.gatherings,
+        bands.crossings,
         bands.moves,
         matrices.packings,
         matrices.isolations,
@@ -77,6 +78,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
         bands.divisions,
         ordered.wavefronts,
         ordered.steps_outside,
+        bands.subtotals,
     )
     if arranged.outside or any(directive.name == "split" for directive in arranged.directives):
         arranged.arrange(bands.moves)
@@ -169,7 +171,7 @@ def _sweeps_win(nest: Nest, rows: Rows, target: Target) -> bool:
             return True
     swept = [ref for ref in nest.references if any(ref.strides.get(var) for var in rows.variables)]
     heaviest = None if nest.irregular else max(swept, key=nest.traffic, default=None)
-    if heaviest and len(rows.sweeps) == 1 and nest.points >= 64 and not any(map(heaviest.scattered, heaviest.loops)):
+    if heaviest and len(rows.sweeps) == 1 and nest.points >= 64 and not any(map(heaviest.scattered, heaviest.strides)):
         reads = nest.points * prod(map(nest.trips, heaviest.loops)) * heaviest.bytes
         if reads >= 6 * nest.traffic(heaviest):  # which a register tile makes use of
             return False

@@ -21,6 +21,7 @@ from .alternate import alternate
 from .bind import AXES, check_axes, mark
 from .claim import claim
 from .distribute import separate
+from .duplicate import duplicate
 from .fuse import fuse
 from .merge import merge
 from .pack import pack
@@ -33,6 +34,7 @@ from .settle import check_unrolled_size, confirm, fit_extents, interleave, sprea
 from .skew import skew
 from .split import pad, split
 from .stage import Staging, stage
+from .subtotal import subtotal
 from .tensorize import Tensorizing
 from .ties import record_positions
 
@@ -43,6 +45,8 @@ USAGE = {
     "fuse": "f = fuse(i, j)",
     "reorder": "reorder(a, b, c)",
     "distribute": "distribute(i)",
+    "duplicate": "duplicate(j)",
+    "subtotal": "subtotal(k)",
     "merge": "merge(i, j)",
     "skew": "skew(i, j, 1)",
     "segments": "segments(s)",
@@ -60,7 +64,7 @@ USAGE = {
     "tensorize": "tensorize(ii, ji, ki)",
 }
 # While only these have run, zeros are still implicit.
-ARRANGING = ("reorder", "distribute", "merge", "skew", "pack", "alternate")
+ARRANGING = ("reorder", "distribute", "duplicate", "subtotal", "merge", "skew", "pack", "alternate")
 
 
 @dataclass
@@ -156,6 +160,13 @@ class Scheduling:
             case "distribute", [Name() as loop], 0:
                 self._change(self.loops(loop), self._distribute)
                 self.body = mark_independent(self.body, self.facts)
+            case "duplicate", [Name() as loop], 0:
+                chosen = self.loops(loop)
+                self._require_arranging(directive)
+                self._change(chosen, lambda old, _: duplicate(old))
+                self.body = mark_independent(self.body, self.facts)
+            case "subtotal", [Name() as loop], 0:
+                self._change(self.loops(loop), subtotal)
             case "merge", [Name() as first, Name() as second], 0:
                 pair = self.loops(first), self.loops(second)
                 self._require_arranging(directive)
