@@ -136,7 +136,7 @@ def _most_registers(target: Target) -> int:
     return 128 if target.vendor != "nvidia" else 168 if target.language == "glsl" else 232
 
 
-def _busiest(*times: float) -> float:
+def busiest(*times: float) -> float:
     return float(sum(time**3 for time in times) ** (1 / 3))
 
 
@@ -163,9 +163,9 @@ def cycles(tiling: Tiling, target: Target) -> float:
     busy = resident * warps
     stalls = (1 + (0.7 + 6 / min(area * nest.state, 8)) / busy) * (1 + 0.1 * bool(tiling.staged) / resident)
     latency = 500 * tiling.steps * tiling.chunked * ceil(turns / resident)  # of copies that nothing hides
-    compute = _busiest(turns * (_busiest(usage.issue * warps / 4, usage.loading * warps * 1.4) * stalls + 40), latency)
+    compute = busiest(turns * (busiest(usage.issue * warps / 4, usage.loading * warps * 1.4) * stalls + 40), latency)
     compute *= 0.8 + 0.2 * ceil(turns / resident) * resident / turns  # the last wave may be nearly empty
-    moving = _busiest(nest.bytes / MEMORY_RATE / target.units, turns * usage.cache / CACHE_RATE)
+    moving = busiest(nest.bytes / MEMORY_RATE / target.units, turns * usage.cache / CACHE_RATE)
     moving *= 1 + (0 if tiling.chunked and resident > 1 else 3000) / (resident * max(usage.waiting, size * 4))
     moving *= 1 + 0.3 * resident / turns + max(0, 24 - busy) / 55 * (not tiling.chunked)
     combining = 3 * LAUNCH + nest.points * tiling.parts * nest.state * 20 / CACHE_RATE / target.units + 8 * tiling.parts
@@ -174,4 +174,4 @@ def cycles(tiling: Tiling, target: Target) -> float:
     doubts += 0.06 * max(sum(count > 1 for var, count in tiling.cells.items() if var is not tiling.lane) - 1, 0)
     reused = (ref for ref in nest.references if inner.streams(ref) and ref.affine and ref not in tiling.staged)
     doubts += 0.35 * any(count > 1 and not ref.strides[var] for ref in reused for var, count in tiling.threads.items())
-    return (_busiest(compute, moving) + combining * (tiling.parts > 1)) * (1 + doubts)
+    return (busiest(compute, moving) + combining * (tiling.parts > 1)) * (1 + doubts)

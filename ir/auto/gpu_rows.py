@@ -1,48 +1,67 @@
 """A GPU's threads along the inner loops: a few of them, a block or many blocks sweep each row."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from itertools import product as combinations
-from math import ceil, gcd, log2
+from math import ceil, gcd, log2, prod
 
+from ..analysis.accesses import placed
+from ..analysis.classes import LoopClass
 from ..build import product
 from ..directives.copies import lanes_for
-from ..nodes import Buffer, Var
-from ..walk import by_name, loops
+from ..nodes import Buffer, Expr, For, Var
+from ..walk import breaks, by_name, loops, writes
+from .gpu_rows_model import Layout, RowsModel
 from .rows import Rows, Sweep
 from .script import Option, Script
 from .search import power_below
 
 LARGEST_BINS = 16 << 10  # bytes of a scatter's private copy
 REPLICAS = 32 << 10  # bytes of all such copies in a block
+MOST_CELLS = 16  # rows in one thread
 MOST_HELD = 64  # elements of a row in one thread
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a block's threads take the rows."""
-
-    lanes: int  # along one row
-    rows: int  # in a block
-    depth: int  # about as many vectors as a thread has in flight
-    turned: bool  # neighbouring threads take neighbouring rows
-    blocks: int  # that fill the device, if each row is spread over several; else 0
-    held: list[Buffer]  # kept in registers from sweep to sweep
 
 
 class GpuRows(Rows):
     def options(self) -> Iterator[Option]:
+        return (partial(self._write, layout) for layout in self._layouts())
+
+    def cycles(self, layout: Layout | None = None) -> float:
+        """Of the first option, by default."""
+        widths = [(sweep, self._width(sweep)) for sweep in self.sweeps]
+        return RowsModel(self.nest, self.target, layout or next(self._layouts()), widths).cycles()
+
+    def _layouts(self) -> Iterator[Layout]:
+        """With the register tile that pays best, and now and then without it."""
+        plain = self._layouts_with({})
+        best = next(self._layouts_with({}))
+        for loop in self.nest.axes if self._takes_tiles else ():
+            whole = [extent] if 1 < (extent := self.nest.exact(loop) or 0) <= 8 else [2, 4, 8]
+            trials = ({**best.cells, loop.var: n} for n in whole if n <= self.nest.trips(loop))
+            tiled = [next(self._layouts_with(cells)) for cells in trials if prod(cells.values()) <= MOST_CELLS]
+            best = min([best, *tiled], key=lambda layout: self.cycles(layout) * prod(layout.cells.values()) ** 0.2)
+        for turn, layout in enumerate(self._layouts_with(best.cells)):
+            yield layout
+            yield from islice(plain, bool(best.cells) and turn % 3 == 0)
+
+    @property
+    def _takes_tiles(self) -> bool:
+        sums = all(sweep.found.kind == "reduction" for sweep in self.sweeps)
+        return len(self.sweeps) == 1 and sums and self.nest.regular and all(map(self.outermost, self.sweeps))
+
+    def _layouts_with(self, cells: dict[Var, int]) -> Iterator[Layout]:
         vector = max(self._width(sweep) for sweep in self.sweeps) if self.sweeps else 1
         vectors, most = max(self.longest // vector, 1), min(self.target.max_threads, 1024)
-        busy = self.target.units * 1024 / self.nest.points  # lanes a row at which the device is full
+        busy = self.target.units * 1024 * prod(cells.values()) / self.nest.points  # lanes a row that fill the device
         lanes = min(512 if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, busy), 1))
         lanes = lanes if self._together else max(lanes, min(32, self.longest))  # a row has its block to itself
         wanted = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
-        if columns := self._columns():
+        if not cells and (columns := self._columns()):
             for count, threads, depth in combinations(columns, (1024, 512, 256), (8, 4, 16)):
                 deep = min(max(min(threads, most) // count, 1), power_below(self.longest // 4))
-                yield partial(self._write, deep, deep * count, depth, True)
+                yield self._layout(deep, deep * count, depth, True, cells)
         choices = combinations(
             [1 << n for n in range(1, most.bit_length()) if 1 << n < 2 * max(vectors, lanes)] or [1],
             (128, 256, 64),
@@ -53,7 +72,7 @@ class GpuRows(Rows):
             return abs(log2(choice[0] / wanted)) + abs(log2(choice[1] / 128)) * 1.1 + abs(log2(choice[2] / 4)) * 1.2
 
         for choice in sorted(choices, key=distance):
-            yield partial(self._write, choice[0], min(choice[1], most), choice[2], False)
+            yield self._layout(choice[0], min(choice[1], most), choice[2], False, cells)
 
     def _columns(self) -> list[int]:
         """How many points lie side by side in a block, if memory runs along the band and not along the sweeps."""
@@ -67,11 +86,17 @@ class GpuRows(Rows):
     @property
     def _together(self) -> bool:
         """Whether the sweeps of several points can share a block."""
-        return all(map(self.outermost, self.sweeps)) or (
-            len(self.sweeps) == 1 and self.sweeps[0].loops[0] in self.nest.body
-        )
+        nest, firsts = self.nest, {id(sweep.loops[0]) for sweep in self.sweeps}
+        paths = [(*path, stmt) for stmt, path in placed(nest.body) if id(stmt) in firsts]
+        steps = (step for path in paths for step in path if not isinstance(step, Expr))
+        alike = all(isinstance(x, For) and nest.sizes.is_fixed(x) and not breaks(x.body) for x in steps)
+        return alike or list(map(len, paths)) == [1]
 
     def _width(self, sweep: Sweep) -> int:
+        """Sweeps of one length take one width, so that each thread meets the same elements in all of them."""
+        return min(self._widest(other) for other in self.sweeps if other.trips == sweep.trips)
+
+    def _widest(self, sweep: Sweep) -> int:
         var, nest = sweep.loops[-1].var, self.nest
         refs = [
             ref for ref in nest.references if ref.strides.get(var) == 1 and not (ref.written and sweep.found.scatters)
@@ -86,7 +111,7 @@ class GpuRows(Rows):
         return gcd(lanes_for(self.target, min(ref.bytes for ref in refs)), *starts)
 
     def _held(self, lanes: int) -> list[Buffer]:
-        """The inputs that several sweeps read alike, if a thread's share of a row fits in its registers."""
+        """The tensors that sweeps come back to alike, if a thread's share of a row fits in its registers."""
         nest = self.nest
         if (
             len({s.trips for s in self.sweeps}) > 1
@@ -94,47 +119,57 @@ class GpuRows(Rows):
             or not all(nest.exact(x) for s in self.sweeps for x in s.loops)
         ):
             return []
-        uses: dict[Buffer, list[bool]] = {}
+        alike, visits = dict[Buffer, bool](), Counter[Buffer]()
         for ref in nest.references:
-            swept = any([x.var for x in sweep.loops] == list(ref.loops) for sweep in self.sweeps)
-            uses.setdefault(ref.buffer, []).append(
-                swept and ref.count == 1 and not ref.written and ref.strides[ref.loops[-1]] == 1
-            )
-        return [buffer for buffer, alike in uses.items() if len(alike) > 1 and all(alike)]
+            moving = [var for var in ref.loops if ref.strides[var]]
+            swept = any([x.var for x in sweep.loops] == moving for sweep in self.sweeps + self._fills)
+            plain = swept and ref.count == 1 and ref.affine and ref.strides[moving[-1]] == 1
+            own = not ref.written or all(loop.independent for loop in nest.band)
+            alike[ref.buffer] = alike.get(ref.buffer, True) and plain and own
+            visits[ref.buffer] += prod(nest.trips(var) for var in ref.loops if var not in moving)
+        return [buffer for buffer, count in visits.items() if count > 1 and alike[buffer]]
+
+    @property
+    def _fills(self) -> list[Sweep]:
+        """The loops that clear a row."""
+        found = (x for x in self.nest.body if isinstance(x, For) and not x.span and not any(loops(x.body)))
+        return [Sweep([x], LoopClass(), self.longest) for x in found if self.nest.exact(x) == self.longest]
 
     def _bins(self, sweep: Sweep) -> list[Buffer]:
-        sizes = self.nest.sizes
-        small = (b for b in sweep.found.scatters if 0 < sizes.exact_bytes(b) <= LARGEST_BINS)
-        return by_name(b for b in small if sizes.count(b) * 16 <= sweep.trips)
+        sizes = {buffer: self.nest.slice_bytes(buffer) for buffer in sweep.found.scatters}
+        return by_name(b for b, size in sizes.items() if size <= min(LARGEST_BINS, sweep.trips * b.dtype.bytes / 16))
 
     def _replicas(self, bins: list[Buffer], each: int, lanes: int) -> int:
         """How many lanes get bins of their own, so that their updates meet in no bank, if that pays."""
-        cells, size = sum(map(self.nest.sizes.count, bins)), sum(map(self.nest.sizes.exact_bytes, bins))
+        size = sum(map(self.nest.slice_bytes, bins))
+        cells = sum(self.nest.slice_bytes(buffer) / buffer.dtype.bytes for buffer in bins)
         room = min(REPLICAS, self.target.shared_bytes)
         fitting = (n for n in (32, 16, 8) if n < lanes and 0 < n * size <= room and 4 * n * cells <= lanes * each)
         return next(fitting, 0)
 
-    def _layout(self, lanes: int, threads: int, depth: int, turned: bool) -> Layout:
-        nest, units = self.nest, self.target.units
-        starved = nest.points * lanes < units * 512 and self.longest >= lanes * 64
+    def _layout(self, lanes: int, threads: int, depth: int, turned: bool, cells: dict[Var, int]) -> Layout:
+        nest, units, area = self.nest, self.target.units, prod(cells.values())
+        starved = nest.points / area * lanes < units * 512 and self.longest >= lanes * 64
+        depth = max(depth // ceil(area / 4), 1)
         if starved and not turned and all(map(self.outermost, self.sweeps)):
-            return Layout(lanes, 1, depth, turned, units * depth * 512 // max(lanes, threads), [])
-        rows = min(threads // lanes, nest.trips(nest.axes[0])) if nest.axes and self._together else 1
-        return Layout(lanes, rows, depth, turned, 0, self._held(lanes))
+            return Layout(lanes, 1, depth, turned, units * depth * area * 512 // max(lanes, threads), [], cells)
+        across = ceil(nest.trips(axis := nest.axes[0].var) / cells.get(axis, 1)) if nest.axes else 1
+        rows = max(min(threads // lanes, across), 1) if self._together else 1
+        return Layout(lanes, rows, depth, turned, 0, [] if cells else self._held(lanes), cells)
 
-    def _write(self, lanes: int, threads: int, depth: int, turned: bool, script: Script) -> None:
-        layout = self._layout(lanes, threads, depth, turned)
-        blocks = [loop.var for loop in self.nest.axes[::-1]]
-        row = blocks[-1:]
-        if layout.rows > 1:
-            parts = script.split(blocks[-1], t=layout.rows)
-            blocks[-1], row = parts["b"], [parts["t"]]
-            script.add("bind", parts["t"], "thread.x" if turned else "thread.y")
+    def _write(self, layout: Layout, script: Script) -> None:
+        axes = [loop.var for loop in self.nest.axes[::-1]]
+        pieces = [script.split(x, t=layout.rows if x is axes[-1] else 1, v=layout.cells.get(x, 1)) for x in axes]
+        blocks, rows, tile = ([parts[part] for parts in pieces if part in parts] for part in "btv")
+        if tile:
+            script.reorder(blocks + rows + tile)
+        for var in rows + tile:
+            script.mark(var, "vthread" if var in tile else "thread.x" if layout.turned else "thread.y")
         script.bind_blocks(blocks)
-        for sweep in self.sweeps:
+        for sweep in self.sweeps + [fill for fill in self._fills if writes(fill.loops) <= set(layout.held)]:
             self._write_sweep(sweep, layout, blocks, script)
-        for buffer in layout.held if row else ():
-            script.stage(buffer, row[0], "local")
+        for buffer in layout.held if blocks else ():
+            script.stage(buffer, (blocks + rows)[-1], "local")
 
     def _alone(self, layout: Layout) -> bool:
         """Whether one sweep may take both axes of threads."""
@@ -161,8 +196,7 @@ class GpuRows(Rows):
             plain = not layout.held and not any(loops(sweep.loops[-1].body))
             unrolled, warp, own = min(layout.depth, power_below(share)) if plain else 1, lanes, 1
             steps = ceil(share / unrolled) if spread else 1
-        crowded = len(blocks) == len(self.sweeps) == 1 and not all(loop.independent for loop in nest.band)
-        bins = self._bins(sweep) if spread or crowded else []
+        bins = self._bins(sweep) if spread or (blocks and self._alone(layout)) else []
         each = (steps * unrolled if spread else turns) * width
         replicas = self._replicas(bins, each, lanes) if self._alone(layout) else 0
         warp = replicas or warp

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product as combinations
-from math import ceil
+from math import ceil, gcd
 from typing import NamedTuple
 
 from ..analysis.accesses import accesses
@@ -54,6 +54,7 @@ class GpuSteps(Steps):
     def __init__(self, nest: Nest, target: Target) -> None:
         super().__init__(nest, target)
         self.known: dict[tuple[int, Var | None, tuple[Buffer, ...]], Cost] = {}
+        self._declared = declared(nest.body)
         free = [loop for step in self.ordered for loop in loops(step.body) if self._is_free(loop)]
         self.suits = bool(free) and self.share(free) > 1 / 3
 
@@ -75,11 +76,11 @@ class GpuSteps(Steps):
 
     @cached_property
     def _strides(self) -> dict[int, dict[Load, dict[Var, int]]]:
-        """Of the elements that each statement touches. There are none for the body's own arrays."""
-        nest, own, found = self.nest, declared(self.nest.body), dict[int, dict[Load, dict[Var, int]]]()
+        """Of the elements that each statement touches."""
+        nest, found = self.nest, dict[int, dict[Load, dict[Var, int]]]()
         for access in accesses(nest.body, lambda buffer: bool(buffer.shape)):
             strides = reference([access], nest.band, access.write, nest.sizes, nest.influences).strides
-            found.setdefault(id(access.stmt), {})[access.load] = {} if access.buffer in own else strides
+            found.setdefault(id(access.stmt), {})[access.load] = strides
         return found
 
     def _alone(self, body: Body, lane: Var | None, resident: tuple[Buffer, ...]) -> Cost:
@@ -102,9 +103,12 @@ class GpuSteps(Steps):
             return Cost()
         far, lines = False, 0.0
         for load, strides in self._strides.get(id(stmt), {}).items():
-            near = load.buffer in resident or not strides
-            far |= not near
-            lines += 1 if near or not lane else min(max(abs(strides.get(lane, 0)) * load.dtype.bytes / 4, 1), WARP)
+            step = abs(strides.get(lane, 0)) if lane else 0
+            if load.buffer in self._declared:  # whose rows are not padded, so lanes may meet in a bank
+                lines += gcd(step or 1, WARP) if lane in self.nest.inner else 1
+            else:
+                far |= load.buffer not in resident
+                lines += 1 if load.buffer in resident else min(max(step * load.dtype.bytes / 4, 1), WARP)
         return Cost(LATENCY * (1 + far), max(ISSUE + lines, 4 * lines))
 
     def _together(self, body: Body, team: Team, row: Var | None) -> Cost:
@@ -146,7 +150,8 @@ class GpuSteps(Steps):
         turns = ceil(share) if len(nested) > 1 or self.nest.exact(nested[0]) else max(share + 0.5, 1)
         dividing = Cost(0, ISSUE * (len(nested) - 1))
         start = Cost(waits * LATENCY, waits * ISSUE, ((tuple(nested), axis),))
-        return start.plus(each.plus(dividing), turns)
+        busy = min(max(share, WARP / team.threads), 1)  # the other warps only wait
+        return start.plus(each.plus(dividing)._replace(issue=(each.issue + dividing.issue) * busy), turns)
 
     @cached_property
     def ranked(self) -> list[tuple[float, Team, Cost]]:

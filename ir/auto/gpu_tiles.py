@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import tee
 from math import ceil, gcd, inf, prod
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class GpuTiles:
         )
         self.background = copies_in_background(target)
         self.widest = 1 if atomic else lanes_for(target, min(near, default=4))
+        self._ranked = self._search()
 
     def ladders(self) -> list[list[int]]:
         nest, threads, cells = self.nest, [], []
@@ -73,6 +75,14 @@ class GpuTiles:
         ]
 
     def points(self) -> Iterator[Point]:
+        self._ranked, found = tee(self._ranked)
+        return found
+
+    def cycles(self) -> float:
+        """Of the first option."""
+        return next(map(self.cost, self.points()), inf)
+
+    def _search(self) -> Iterator[Point]:
         count = len(self.axes)
 
         def start(threads: Point, cells: Point, chunk: int) -> Point:
@@ -83,7 +93,7 @@ class GpuTiles:
         starts = [start((first, 128 // first), (cells,), chunk) for cells in {1, self.widest} for chunk in (0, 16)]
         if count > 1:
             starts += [start((16, 8), (8, 8), 16) if self.inners[-1].long else start((32, 4), (1, 4), 16)]
-        return ranked(self.ladders(), starts, self.cost, lambda point: point[count : 2 * count])
+        yield from ranked(self.ladders(), starts, self.cost, lambda point: point[count : 2 * count])
 
     def options(self) -> Iterator[Option]:
         return (partial(self.write, self.tiling(point)) for point in self.points())

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 from math import inf, prod
 
-from ..analysis.accesses import Access, accesses, placed
+from ..analysis.accesses import Access, accesses, accesses_to, placed
 from ..analysis.classes import LoopClass, classify
 from ..build import conjuncts, product
 from ..facts import Facts, Path, loops_on
@@ -204,6 +204,17 @@ class Nest:
 
     def alone(self, one: Reference) -> bool:
         return sum(ref.buffer is one.buffer for ref in self.references) == 1
+
+    def slice_bytes(self, buffer: Buffer) -> float:
+        """Of the part of a tensor that one point touches."""
+        changing, found = {*self.inner, *writes(self.body)}, accesses_to(buffer, self.body)
+        columns = ({access.load.indices[axis] for access in found} for axis in range(len(buffer.shape)))
+        kept = (
+            n
+            for n, column in zip(buffer.shape, columns, strict=True)
+            if len(column) > 1 or any(x.free & changing for x in column)
+        )
+        return self.sizes.exact_bytes(replace(buffer, shape=tuple(kept)))
 
     def traffic(self, ref: Reference) -> int:
         """The bytes that must come from memory, or go to it."""

@@ -20,6 +20,7 @@ from .cpu_steps import CpuSteps
 from .cpu_tiles import CpuTiles
 from .estimates import Estimates
 from .fusion import Fusion
+from .gpu_model import LAUNCH, MEMORY_RATE
 from .gpu_rows import GpuRows
 from .gpu_steps import GpuSteps
 from .gpu_tiles import GpuTiles
@@ -152,11 +153,23 @@ def _rows_and_tiles(nest: Nest, target: Target, apart: bool = False) -> Iterator
     if not nest.band:
         yield from rows.options()
         return
-    tiles = (CpuTiles if target.kind == "cpu" else GpuTiles)(nest, target).options()
+    tiles = (CpuTiles if target.kind == "cpu" else GpuTiles)(nest, target)
     if not rows.sweeps or nest.fused or rows.longest < 4 or apart:
-        yield from tiles
+        yield from tiles.options()
         return
-    yield from _mixed(rows.options(), tiles) if _sweeps_win(nest, rows, target) else _mixed(tiles, rows.options())
+    wins = _sweeps_win(nest, rows, target)
+    if isinstance(rows, GpuRows) and isinstance(tiles, GpuTiles):
+        wins = _unless_far_dearer(wins, rows, tiles)
+    yield from _mixed(rows.options(), tiles.options()) if wins else _mixed(tiles.options(), rows.options())
+
+
+def _unless_far_dearer(sweeps_win: bool, rows: GpuRows, tiles: GpuTiles) -> bool:
+    """The two cost models are too rough to settle a close case, so they only overrule the strides in a clear one."""
+    sweeping = rows.cycles() + 2 * LAUNCH
+    if not sweeps_win:
+        return rows.longest >= 16 and 2 * sweeping < tiles.cycles()
+    at_the_limit = sweeping < 4 * LAUNCH + 2 * rows.nest.bytes / MEMORY_RATE / rows.target.units
+    return at_the_limit or sweeping < 2 * tiles.cycles()
 
 
 def _sweeps_win(nest: Nest, rows: Rows, target: Target) -> bool:

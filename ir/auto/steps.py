@@ -1,15 +1,14 @@
 """What CPUs and GPUs have in common where each point of a band is a problem that is solved step by step."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from functools import cached_property
 from math import prod
 
-from ..analysis.accesses import accesses, accesses_to, placed
+from ..analysis.accesses import accesses, placed
 from ..directives.settle import MOST_WRITTEN_OUT, is_exponent
-from ..nodes import OFF_CHIP, Alloc, Buffer, Expr, For, Stmt, Var, While
+from ..nodes import OFF_CHIP, Buffer, Expr, For, Stmt, Var, While
 from ..target import Target
-from ..walk import bodies, declared, loops, statements, writes
+from ..walk import bodies, declared, loops, statements
 from .estimates import TYPICAL_TRIPS
 from .nest import Nest
 from .script import Script
@@ -42,32 +41,20 @@ class Steps:
         ]
         return sum(count for count, inside in runs if inside) / max(sum(count for count, _ in runs), 1)
 
-    def bytes(self, buffer: Buffer) -> float:
-        """Of the slice that one point touches."""
-        nest, found = self.nest, accesses_to(buffer, self.nest.body)
-        changing = {*nest.inner, *writes(nest.body)}
-        columns = ({access.load.indices[axis] for access in found} for axis in range(len(buffer.shape)))
-        kept = (
-            n
-            for n, column in zip(buffer.shape, columns, strict=True)
-            if len(column) > 1 or any(x.free & changing for x in column)
-        )
-        return nest.sizes.exact_bytes(replace(buffer, shape=tuple(kept)))
-
     @cached_property
     def slices(self) -> dict[Buffer, float]:
-        """The tensors that a point comes back to, from the most to the least often, with their `bytes`."""
+        """The tensors that a point comes back to, from the most to the least often, with the bytes of their slices."""
         own, visits = declared(self.nest.body), dict[Buffer, int]()
         for access in accesses(self.nest.body, lambda b: bool(b.shape) and b not in own and b.scope in OFF_CHIP):
             visits[access.buffer] = visits.get(access.buffer, 0) + prod(map(self.trips, access.path))
-        sizes = {buffer: self.bytes(buffer) for buffer in visits}
+        sizes = {buffer: self.nest.slice_bytes(buffer) for buffer in visits}
         reuse = {buffer: visits[buffer] * buffer.dtype.bytes / size for buffer, size in sizes.items()}
         return {buffer: sizes[buffer] for buffer in sorted(reuse, key=lambda b: -reuse[b]) if reuse[buffer] >= REUSE}
 
     @cached_property
     def arrays(self) -> list[float]:
         """The bytes of each array that the body declares."""
-        return [self.bytes(s.buffer) for s in statements(self.nest.body) if isinstance(s, Alloc) and s.buffer.shape]
+        return [self.nest.slice_bytes(buffer) for buffer in declared(self.nest.body) if buffer.shape]
 
     def unroll_exponents(self, script: Script, taken: Collection[Var] = ()) -> None:
         copies: dict[Var, int] = {}  # that unrolling makes of the innermost statements of each loop
