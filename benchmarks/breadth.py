@@ -1,5 +1,6 @@
-"""38 workloads of many families, written in many styles: `python -m benchmarks --suite breadth`."""
+"""43 workloads of many families, written in many styles: `python -m benchmarks --suite breadth`."""
 
+import math
 from functools import partial
 
 import torch
@@ -49,6 +50,16 @@ def graph(nodes: int, d: int, edges: int) -> Arguments:
     return randn(nodes, d), randint(nodes, (edges,)), randint(nodes, (edges,)), randn(edges)
 
 
+def trees(n: int, features: int, count: int, depth: int) -> Arguments:
+    inner = count, 2**depth - 1
+    return randn(n, features), randint(features, inner, dtype=torch.int32), randn(inner), randn(count, 2**depth)
+
+
+def photograph(h: int, w: int) -> Arguments:
+    bell = (-torch.arange(-2, 3).square() / 4.5).exp()
+    return octets(h, w) // 2 + 64, bell.outer(bell), 30.0
+
+
 W = Workload
 BREADTH = {w.name: w for w in [
     W("breadth/algebra.atax", lambda m, n: (randn(m, n).double(), randn(n).double()), [lambda a, x: (a @ x) @ a],
@@ -71,6 +82,9 @@ BREADTH = {w.name: w for w in [
       (2, 3, 5), (7, 19, 37), (150, 140, 160), (250, 220, 160), updates=0, compiles=False),
     W("breadth/algebra.tridiagonal", lambda *shape: (rand(shape), rand(shape) + 2, rand(shape), randn(shape)),
       [peers.tridiagonal], (5, 3), (37, 131), (64, 1 << 15), (32, 1 << 19), passes=1, step=peers.eliminate),
+    W("breadth/algebra.mttkrp", lambda i, j, k, r: (randn(i, j, k), randn(j, r), randn(k, r)),
+      [peers.mttkrp, lambda x, b, c: (x @ c * b).sum(1)],
+      (3, 4, 5, 2), (37, 19, 67, 13), (200, 250, 300, 32), (400, 500, 600, 32)),
 
     W("breadth/simulation.fdtd", lambda h, w, steps: (randn(h, w), steps), [peers.fdtd],
       (5, 7, 3), (67, 131, 5), (500, 600, 20), (2000, 2400, 10), step=peers.maxwell),
@@ -112,6 +126,9 @@ BREADTH = {w.name: w for w in [
     W("breadth/networks.batch_norm", lambda n, c, h: (randn(n, c, h, h), randn(c), randn(c)),
       [lambda x, gain, bias: F.batch_norm(x, None, None, gain, bias, training=True).relu_()],
       (2, 3, 3), (3, 19, 13), (32, 64, 56), (128, 64, 56), passes=1),
+    W("breadth/networks.cost_volume", lambda *shape: (randn(shape), randn(shape)),
+      [peers.cost_volume, peers.cost_volume_at_once],
+      (1, 2, 5, 6), (2, 13, 19, 37), (1, 64, 96, 128), (8, 64, 96, 128)),
 
     W("breadth/tables.column_std", matrix, [lambda x: x.std(0)],
       (7, 5), (1031, 67), (20_000, 300), (200_000, 300), passes=1),
@@ -127,6 +144,8 @@ BREADTH = {w.name: w for w in [
     W("breadth/tables.gaussian_sum", lambda m, n, d: (randn(m, d), randn(n, d), randn(n)),
       [peers.gaussian_sum, peers.gaussian_sum_by_differences],
       (5, 7, 3), (131, 259, 3), (2000, 3000, 3), (10_000, 15_000, 3)),
+    W("breadth/tables.forest", trees, [peers.forest],
+      (7, 3, 4, 2), (1031, 13, 19, 5), (10_000, 28, 100, 6), (200_000, 28, 100, 6)),
 
     W("breadth/images.max_pool", lambda n, c, h: (randn(n, c, h, h),), [lambda x: F.max_pool2d(x, 3, 2, 1)],
       (1, 2, 6), (3, 5, 37), (8, 64, 112), (64, 64, 112), passes=1),
@@ -140,4 +159,9 @@ BREADTH = {w.name: w for w in [
       [lambda signal, taps: F.conv1d(signal[:, None], taps[None, None], stride=4)[:, 0],
        lambda signal, taps: (signal.unfold(1, len(taps), 4) * taps).sum(2)],
       (2, 19, 5), (3, 1031, 13), (8, 480_000, 33), (64, 480_000, 33), passes=1),
+    W("breadth/images.bilateral", photograph, [peers.bilateral], (5, 7), (131, 259), (720, 1280), (3000, 4000),
+      width=1, tolerance=8e-3, judged=lambda result, *_: result.float()),  # one level
+    W("breadth/images.backproject", lambda a, d: (randn(a, d), torch.arange(a) * (math.pi / a)),
+      [peers.backproject, peers.backproject_by_gathers],
+      (5, 9), (37, 101), (180, 384), (360, 768), keywords=peers.inscribed),
 ]}  # fmt: skip

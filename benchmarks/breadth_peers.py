@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 D2Q9 = [(0, 0), (1, 0), (0, 1), (-1, 0), (0, -1), (1, 1), (-1, 1), (-1, -1), (1, -1)]
+REACH = 4
 SIDE = 256
+SPAN = 2 * REACH + 1
 WORD = 0xFFFFFFFF
 
 
@@ -59,6 +61,10 @@ def tridiagonal(*bands: Tensor, step: Callable[..., tuple[Tensor, Tensor]] = eli
     for ratio, x in reversed(rows[1:]):
         solution.append(x.addcmul(ratio, solution[-1], value=-1))
     return torch.stack(solution[::-1])
+
+
+def mttkrp(x: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return x.flatten(1) @ (b[:, None] * c).flatten(0, 1)
 
 
 def maxwell(ex: Tensor, ey: Tensor, hz: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -168,6 +174,19 @@ def gated_linear_widened(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     return gated_linear(widened(x), widened(gate), widened(up)).to(x.dtype)
 
 
+def cost_volume(first: Tensor, second: Tensor) -> Tensor:
+    height, width = first.shape[2:]
+    shifted = F.pad(second, (REACH,) * 4).unfold(3, width, 1).transpose(2, 3)
+    rows = [(first[:, :, None] * shifted[:, :, :, dy : dy + height]).mean(1) for dy in range(SPAN)]
+    return F.leaky_relu_(torch.cat(rows, 1), 0.1)
+
+
+def cost_volume_at_once(first: Tensor, second: Tensor) -> Tensor:
+    height, width = first.shape[2:]
+    shifted = F.pad(second, (REACH,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    return F.leaky_relu_((first[:, :, None, None] * shifted).mean(1).flatten(1, 2), 0.1)
+
+
 def embedding_bag(table: Tensor, index: Tensor, start: Tensor) -> Tensor:
     return F.embedding_bag(index, table, start, mode="sum", include_last_offset=True)
 
@@ -189,6 +208,14 @@ def gaussian_sum(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
 def gaussian_sum_by_differences(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
     distance = sum((x[:, None, d] - y[:, d]).square() for d in range(x.shape[1]))
     return (weight * (-0.5 * distance).exp()).sum(1)
+
+
+def forest(x: Tensor, feature: Tensor, threshold: Tensor, leaf: Tensor) -> Tensor:
+    """Every sample descends every tree, a level at a time."""
+    feature, node = feature.long(), x.new_zeros(len(x), len(leaf), dtype=torch.int64)
+    for _ in range(feature.shape[1].bit_length()):
+        node = 2 * node + 1 + (x.gather(1, feature.T.gather(0, node)) >= threshold.T.gather(0, node))
+    return leaf.T.gather(0, node - feature.shape[1]).sum(1)
 
 
 def sobel(rgb: Tensor) -> Tensor:
@@ -216,3 +243,39 @@ def resize(image: Tensor) -> Tensor:
     """No argument is a float, so the reference too is float32."""
     size = tuple(resized(*image.shape[:2]).values())
     return (F.interpolate(image.permute(2, 0, 1)[None].float(), size, mode="bilinear")[0] / 255).contiguous()
+
+
+def bilateral(image: Tensor, near: Tensor, sigma: float) -> Tensor:
+    (height, width), centre = image.shape, image.to(near.dtype)
+    padded, total, weights = F.pad(centre[None], (2, 2, 2, 2), mode="replicate")[0], 0, 0
+    for dy in range(5):
+        for dx in range(5):
+            other = padded[dy : dy + height, dx : dx + width]
+            weight = (other - centre).square_().mul_(-0.5 / sigma**2).exp_().mul_(near[dy, dx])
+            total, weights = total + weight * other, weights + weight
+    return (total / weights).round_().to(torch.uint8)
+
+
+def inscribed(views: int, bins: int) -> dict[str, int]:
+    """The whole image lies in every view."""
+    return {"S": bins * 2 // 3}
+
+
+def offsets(sinogram: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
+    """The two terms of a pixel's distance from the middle of each view."""
+    side = inscribed(*sinogram.shape)["S"]
+    axis = torch.arange(side, device=angle.device, dtype=angle.dtype) - (side - 1) / 2
+    return angle.cos()[:, None, None] * axis, angle.sin()[:, None, None] * axis[:, None]
+
+
+def backproject(sinogram: Tensor, angle: Tensor) -> Tensor:
+    across, down = (F.pad(t[..., None] * (2 / (sinogram.shape[1] - 1)), (0, 1)) for t in offsets(sinogram, angle))
+    batches = zip(sinogram[:, None, None].split(90), across.split(90), down.split(90))
+    return sum(F.grid_sample(views, x + y, align_corners=True).sum((0, 1)) for views, x, y in batches)
+
+
+def backproject_by_gathers(sinogram: Tensor, angle: Tensor) -> Tensor:
+    across, down = offsets(sinogram, angle)
+    t = across + (down + (sinogram.shape[1] - 1) / 2)
+    k = t.long().flatten(1)
+    return sinogram.gather(1, k).view_as(t).lerp(sinogram[:, 1:].gather(1, k).view_as(t), t.frac()).sum(0)

@@ -1,4 +1,4 @@
-"""Ten workloads that were first timed unseen, with their peers: `python -m benchmarks --suite held-out`."""
+"""Five workloads that were first timed unseen, with their peers: `python -m benchmarks --suite held-out`."""
 
 import math
 from collections.abc import Callable
@@ -7,17 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, rand, randint, randn
 
-from .breadth import halves, octets
+from .breadth import halves
 from .breadth_peers import widened
 from .suite import Arguments, Workload
 
-REACH = 4
-SPAN = 2 * REACH + 1
 GRAVITY = 9.81
-
-
-def mttkrp(x: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    return x.flatten(1) @ (b[:, None] * c).flatten(0, 1)
 
 
 def tracks(b: int, d: int) -> Arguments:
@@ -36,19 +30,6 @@ def passages(q: int, n: int, t: int, d: int) -> Arguments:
 def maxsim(query: Tensor, documents: Tensor, length: Tensor) -> Tensor:
     padding = torch.arange(documents.shape[1], device=length.device) >= length[:, None]
     return widened((documents @ query.T).masked_fill_(padding[..., None], -math.inf).amax(1)).sum(1)
-
-
-def cost_volume(first: Tensor, second: Tensor) -> Tensor:
-    height, width = first.shape[2:]
-    shifted = F.pad(second, (REACH,) * 4).unfold(3, width, 1).transpose(2, 3)
-    rows = [(first[:, :, None] * shifted[:, :, :, dy : dy + height]).mean(1) for dy in range(SPAN)]
-    return F.leaky_relu_(torch.cat(rows, 1), 0.1)
-
-
-def cost_volume_at_once(first: Tensor, second: Tensor) -> Tensor:
-    height, width = first.shape[2:]
-    shifted = F.pad(second, (REACH,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    return F.leaky_relu_((first[:, :, None, None] * shifted).mean(1).flatten(1, 2), 0.1)
 
 
 def gelu_bias_grad(dy: Tensor, x: Tensor, bias: Tensor) -> Tensor:
@@ -107,82 +88,17 @@ def springs_by_axes(position: Tensor, ends: Tensor, rest: Tensor, stiffness: flo
     return torch.stack([p.new_zeros(len(position)).scatter_add_(0, a, p).scatter_add_(0, b, -p) for p in pulls], 1)
 
 
-def photograph(h: int, w: int) -> Arguments:
-    bell = (-torch.arange(-2, 3).square() / 4.5).exp()
-    return octets(h, w) // 2 + 64, bell.outer(bell), 30.0
-
-
-def bilateral(image: Tensor, near: Tensor, sigma: float) -> Tensor:
-    (height, width), centre = image.shape, image.to(near.dtype)
-    padded, total, weights = F.pad(centre[None], (2, 2, 2, 2), mode="replicate")[0], 0, 0
-    for dy in range(5):
-        for dx in range(5):
-            other = padded[dy : dy + height, dx : dx + width]
-            weight = (other - centre).square_().mul_(-0.5 / sigma**2).exp_().mul_(near[dy, dx])
-            total, weights = total + weight * other, weights + weight
-    return (total / weights).round_().to(torch.uint8)
-
-
-def inscribed(views: int, bins: int) -> dict[str, int]:
-    """The whole image lies in every view."""
-    return {"S": bins * 2 // 3}
-
-
-def offsets(sinogram: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
-    """The two terms of a pixel's distance from the middle of each view."""
-    side = inscribed(*sinogram.shape)["S"]
-    axis = torch.arange(side, device=angle.device, dtype=angle.dtype) - (side - 1) / 2
-    return angle.cos()[:, None, None] * axis, angle.sin()[:, None, None] * axis[:, None]
-
-
-def backproject(sinogram: Tensor, angle: Tensor) -> Tensor:
-    across, down = (F.pad(t[..., None] * (2 / (sinogram.shape[1] - 1)), (0, 1)) for t in offsets(sinogram, angle))
-    batches = zip(sinogram[:, None, None].split(90), across.split(90), down.split(90))
-    return sum(F.grid_sample(views, x + y, align_corners=True).sum((0, 1)) for views, x, y in batches)
-
-
-def backproject_by_gathers(sinogram: Tensor, angle: Tensor) -> Tensor:
-    across, down = offsets(sinogram, angle)
-    t = across + (down + (sinogram.shape[1] - 1) / 2)
-    k = t.long().flatten(1)
-    return sinogram.gather(1, k).view_as(t).lerp(sinogram[:, 1:].gather(1, k).view_as(t), t.frac()).sum(0)
-
-
-def trees(n: int, features: int, count: int, depth: int) -> Arguments:
-    inner = count, 2**depth - 1
-    return randn(n, features), randint(features, inner, dtype=torch.int32), randn(inner), randn(count, 2**depth)
-
-
-def forest(x: Tensor, feature: Tensor, threshold: Tensor, leaf: Tensor) -> Tensor:
-    """Every sample descends every tree, a level at a time."""
-    feature, node = feature.long(), x.new_zeros(len(x), len(leaf), dtype=torch.int64)
-    for _ in range(feature.shape[1].bit_length()):
-        node = 2 * node + 1 + (x.gather(1, feature.T.gather(0, node)) >= threshold.T.gather(0, node))
-    return leaf.T.gather(0, node - feature.shape[1]).sum(1)
-
-
 W = Workload
 HELD_OUT = {w.name: w for w in [
-    W("breadth/held_out.mttkrp", lambda i, j, k, r: (randn(i, j, k), randn(j, r), randn(k, r)),
-      [mttkrp, lambda x, b, c: (x @ c * b).sum(1)],
-      (3, 4, 5, 2), (37, 19, 67, 13), (200, 250, 300, 32), (400, 500, 600, 32)),
     W("breadth/held_out.kalman_predict", tracks,
       [lambda f, p, noise: torch.baddbmm(noise, f @ p, f.mT), kalman_predict_by_sums],
       (5, 3), (1031, 7), (50_000, 6), (500_000, 6), passes=1, width=8, tolerance=1e-12),
     W("breadth/held_out.maxsim", passages,
       [maxsim, lambda query, documents, length: maxsim(widened(query), widened(documents), length)],
       (3, 5, 7, 6), (13, 67, 37, 43), (32, 500, 180, 128), (32, 6000, 180, 128)),
-    W("breadth/held_out.cost_volume", lambda *shape: (randn(shape), randn(shape)), [cost_volume, cost_volume_at_once],
-      (1, 2, 5, 6), (2, 13, 19, 37), (1, 64, 96, 128), (8, 64, 96, 128)),
     W("breadth/held_out.gelu_bias_grad", lambda n, c: (halves(n, c), halves(n, c), randn(c)),
       [gelu_bias_grad, gelu_bias_grad_in_halves], (5, 7), (67, 1031), (2048, 3072), (16384, 3072), passes=1),
     W("breadth/held_out.shallow_water", pond, [shallow_water],
       (5, 7, 2), (67, 131, 5), (500, 600, 5), (2000, 2400, 4), updates=0, step=flow),
     W("breadth/held_out.springs", mesh, [springs, springs_by_axes], (7, 2), (1031, 5), (100_000, 6), (1_000_000, 6)),
-    W("breadth/held_out.bilateral", photograph, [bilateral], (5, 7), (131, 259), (720, 1280), (3000, 4000),
-      width=1, tolerance=8e-3, judged=lambda result, *_: result.float()),  # one level
-    W("breadth/held_out.backproject", lambda a, d: (randn(a, d), torch.arange(a) * (math.pi / a)),
-      [backproject, backproject_by_gathers], (5, 9), (37, 101), (180, 384), (360, 768), keywords=inscribed),
-    W("breadth/held_out.forest", trees, [forest],
-      (7, 3, 4, 2), (1031, 13, 19, 5), (10_000, 28, 100, 6), (200_000, 28, 100, 6)),
 ]}  # fmt: skip
