@@ -9,10 +9,10 @@ from functools import cache, partial
 from types import ModuleType
 
 from tkc.ir.errors import DeviceError
-from tkc.ir.plan import Function, Plan, Source
+from tkc.ir.plan import Function
 from tkc.ir.target import Target
 
-from .device import Binary, Device
+from .device import Device
 from .streams import Step, StreamDevice
 
 
@@ -111,11 +111,6 @@ class CudaDevice(StreamDevice):
         description = model.partition(b"\0")[0].decode(errors="replace")
         super().__init__(name, description, target, f"NVRTC {compiler}", _number("DeviceTotalMem", device))
         self._context = _call("DevicePrimaryCtxRetain", device)
-
-    def compile(self, plan: Plan, code: Source) -> Binary:
-        from .compilers import compile_binary
-
-        return (compile_binary("cuda", code.units[0], code.options, self.target.arch),)
 
     @contextmanager
     def current(self) -> Iterator[None]:

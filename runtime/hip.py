@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from tkc.ir.errors import DeviceError
-from tkc.ir.plan import Function, Plan, Source
+from tkc.ir.plan import Function
 from tkc.ir.target import Target
 
-from .device import Binary, Device
+from .device import Device
 from .streams import Step, StreamDevice
 
 RENAMED = {  # where HIP's name is not CUDA's
@@ -63,11 +63,6 @@ class HipDevice(StreamDevice):
         )
         identity = f"HIP {self._call('RuntimeGetVersion')}"
         super().__init__(name, properties.name, target, identity, properties.totalGlobalMem)
-
-    def compile(self, plan: Plan, code: Source) -> Binary:
-        from .compilers import compile_binary
-
-        return (compile_binary("hip", code.units[0], code.options, self.target.arch),)
 
     @contextmanager
     def current(self) -> Iterator[None]:

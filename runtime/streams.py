@@ -22,7 +22,7 @@ RECORDINGS = 16  # of one batch
 
 
 class StreamDevice(Device):
-    """A back end supplies `compile` and the abstract methods here.
+    """A back end supplies the abstract methods here.
 
     The driver's objects are passed around as integers. Work goes to `stream`, which is the legacy default
     stream except inside `using`.
@@ -76,6 +76,11 @@ class StreamDevice(Device):
     def retired(self) -> list[int]:
         """Modules to unload once their last launches have run."""
         return []
+
+    def compile(self, plan: Plan, code: Source) -> Binary:
+        from .compilers import compile_binary
+
+        return (compile_binary(self.target.language, code.units[0], code.options, self.target.arch),)
 
     def load(self, plan: Plan, code: Source, binary: Binary) -> Program:
         return StreamProgram(self, plan, code, binary)
