@@ -74,10 +74,15 @@ def any_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(lambda a, b: Op("or", (a, b), a.dtype), parts) if parts else FALSE
 
 
+def joined_by(op: str, expr: Expr) -> list[Expr]:
+    """The operands of a chain of one operator, however it is bracketed."""
+    if isinstance(expr, Op) and expr.op == op:
+        return [part for arg in expr.args for part in joined_by(op, arg)]
+    return [expr]
+
+
 def conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(condition, Op) and condition.op == "and":
-        return [part for arg in condition.args for part in conjuncts(arg)]
-    return [] if condition == TRUE else [condition]
+    return [part for part in joined_by("and", condition) if part != TRUE]
 
 
 def negate(condition: Expr) -> Expr:

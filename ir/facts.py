@@ -51,10 +51,7 @@ class Facts:
 
     def inside(self, loop: For) -> Facts:
         low, high = self.interval(loop.start)[0], self.interval(loop.stop)[1] - 1
-        if self.may_wrap(loop.start) or self.may_wrap(loop.stop):
-            start, stop = (Linear({bound: 1}) if self.may_wrap(bound) else linear(bound) for bound in bounds(loop))
-        else:
-            start, stop = map(linear, bounds(loop))
+        start, stop = (Linear({bound: 1}) if self.may_wrap(bound) else linear(bound) for bound in bounds(loop))
         known = self.known
         if (extent := stop - start).terms:
             known += self._with_factors(extent - 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 
-from .build import product
+from .build import joined_by, product
 from .nodes import Buffer, Const, Expr, Load, Op, Var
 
 MOST_TERMS = 24  # a product is multiplied out only up to this many
@@ -26,9 +26,7 @@ def _order(atom: Expr) -> str:
 
 
 def factors(atom: Expr) -> list[Expr]:
-    if isinstance(atom, Op) and atom.op == "mul":
-        return [factor for arg in atom.args for factor in factors(arg)]
-    return [atom]
+    return joined_by("mul", atom)
 
 
 @dataclass(frozen=True, slots=True)

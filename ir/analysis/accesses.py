@@ -1,6 +1,7 @@
 """Every read and write in a body, with the loops and conditions around it."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from ..build import conjuncts, negate
@@ -83,6 +84,13 @@ def accesses(body: Body, only: Callable[[Buffer], bool] = lambda _: True) -> lis
 
 def accesses_to(buffer: Buffer, body: Body) -> list[Access]:
     return accesses(body, lambda other: other is buffer)
+
+
+def by_buffer(found: Iterable[Access]) -> defaultdict[Buffer, list[Access]]:
+    grouped: defaultdict[Buffer, list[Access]] = defaultdict(list)
+    for access in found:
+        grouped[access.buffer].append(access)
+    return grouped
 
 
 def map_inside(stmt: Stmt, facts: Facts, change: Callable[[Body, Facts], Body]) -> Stmt:

@@ -10,6 +10,8 @@ from ..types import I64
 from ..walk import breaks, is_static, reads, redirect, writes
 from .accesses import map_inside
 
+LESS = ("lt", "le")
+
 
 def count_doublings(body: Body, facts: Facts) -> Body:
     """`h = 1; while h < N: ...; h *= 2` becomes a loop over `h_level`, in which `h` is `1 << h_level`."""
@@ -29,10 +31,7 @@ def count_doublings(body: Body, facts: Facts) -> Body:
 def _counted(loop: While, before: Body, facts: Facts) -> tuple[For, Store] | None:
     """The counted loop, and the store of the variable's last value."""
     match loop.body:
-        case (If(leaving, (Break(),), ()), *rest) if isinstance(test := negate(leaving), Op) and test.op in (
-            "lt",
-            "le",
-        ):
+        case (If(leaving, (Break(),), ()), *rest) if isinstance(test := negate(leaving), Op) and test.op in LESS:
             low, high = test.args
         case _:
             return None

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from math import inf
 
-from ..build import guarded
+from ..build import guarded, joined_by
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import ZERO, Body, Const, Expr, For, Op, Var
+from ..nodes import ZERO, Body, Const, For, Op, Var
 from ..simplify import from_zero
 from ..walk import is_static, substitute, substitute_in
 from .accesses import map_loops
@@ -24,7 +24,7 @@ def steady_ranges(body: Body, facts: Facts) -> Body:
         if _slides(loop, here):
             authors = substitute(loop.shown or loop.var, {loop.var: loop.var + loop.start})
             return (replace(from_zero(loop, here), shown=authors),)
-        starts, stops = _operands(loop.start, "max"), _operands(loop.stop, "min")
+        starts, stops = joined_by("max", loop.start), joined_by("min", loop.stop)
         gaps = {(start, stop): linear(stop) - linear(start) for start in starts for stop in stops}
         fixed = {pair: gap.const for pair, gap in gaps.items() if not gap.terms and 0 < gap.const <= LONGEST}
         if len(gaps) < 2 or not fixed or any(not is_static(end) or here.may_wrap(end) for end in starts + stops):
@@ -47,9 +47,3 @@ def _slides(loop: For, facts: Facts) -> bool:
     return (
         bool(moving) and is_static(loop.start) and is_static(loop.stop) and not any(2**32 < end < inf for end in ends)
     )
-
-
-def _operands(expr: Expr, op: str) -> list[Expr]:
-    if isinstance(expr, Op) and expr.op == op:
-        return [part for arg in expr.args for part in _operands(arg, op)]
-    return [expr]

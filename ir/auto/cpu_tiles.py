@@ -85,15 +85,7 @@ class CpuTiles:
             count += (
                 ref.count * prod(n for v, n in {**vectors, **inner.unrolled}.items() if ref.strides.get(v)) - count
             ) * cut
-            each = (
-                1
-                if packed or not stride
-                else self.lanes * 1.5
-                if stride != 1
-                else 1
-                if ref.alignment % self.lanes == 0
-                else 1.7
-            )
+            each = 1 if packed or not stride else self._load_cost(ref)
             loading += inner.repeats(ref) * count * each
             if inner.streams(ref):
                 operands.append(ref.footprint(vectors)[0])
@@ -112,9 +104,8 @@ class CpuTiles:
                     + max(elements / run - 2, 0) * 8 * (ref.written and stride == 1 and not nest.hot)  # rows at once
                 ) * (1.5 if self._interleaves(ref, vectors) else 1)
         registers = (nest.state * area if inner.long or nest.fused else area) + sum(sorted(operands)[:-1])
-        registers += (
-            2 if work <= 1.3 * area * prod(map(nest.trips, nest.hot)) else 4
-        )  # a multiply-add needs no temporary
+        lean = work <= 1.3 * area * prod(map(nest.trips, nest.hot))  # a multiply-add needs no temporary
+        registers += 2 if lean else 4
         stretch = (work + loading) / turns
         if area > 1 and (registers > 2 * available or stretch > LONGEST_BODY * 2):
             return inf
@@ -124,6 +115,12 @@ class CpuTiles:
         tiles = prod(ceil(nest.trips(var) / cells[var]) for var in self.axes)
         apart = sum(n for n, var in enumerate(self.axes) if vectors[var] > 1)  # nearer axes share more of the cache
         return float(time * ceil(tiles / self.target.units) * (1 + stretch / LONGEST_BODY / 10 + apart / 200))
+
+    def _load_cost(self, ref: Reference) -> float:
+        """Of a vector that is not packed: gathered, aligned, or across two cache lines now and then."""
+        if ref.strides[self.axes[0]] != 1:
+            return self.lanes * 1.5
+        return 1.7 if ref.alignment % self.lanes else 1
 
     def _interleaves(self, ref: Reference, vectors: dict[Var, int]) -> bool:
         """Whether a tile walks along several rows of one page, and so back and forth in it."""

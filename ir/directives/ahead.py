@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..analysis.accesses import accesses
-from ..build import all_of
 from ..facts import Facts
 from ..linear import Linear
 from ..nodes import OFF_CHIP, ZERO, Alloc, Body, Buffer, Const, For, If, Load, Store
@@ -23,7 +22,7 @@ def run_ahead(loop: For, facts: Facts, copying: Sequence[bool], depth: int, targ
         return None
     if not all(copying[:count]) or not reads(work[:count]).isdisjoint(writes(work)):
         return None
-    if not all(_straight(stmt, facts.inside(loop)) for stmt in ((s,) for s in work[:count])):
+    if not all(_straight((stmt,), facts.inside(loop)) for stmt in work[:count]):
         return None
     loop = from_zero(loop, facts)
     allocs = [stmt for stmt in loop.body if isinstance(stmt, Alloc)]
@@ -33,7 +32,7 @@ def run_ahead(loop: For, facts: Facts, copying: Sequence[bool], depth: int, targ
         return replace(load, buffer=rotating[load.buffer], indices=(loop.var % depth, *load.indices))
 
     def copies(ahead: int) -> If:
-        return If(all_of([loop.var + ahead < loop.stop]), substitute_in(body[:count], {loop.var: loop.var + ahead}))
+        return If(loop.var + ahead < loop.stop, substitute_in(body[:count], {loop.var: loop.var + ahead}))
 
     body = redirect(tuple(stmt for stmt in loop.body if not isinstance(stmt, Alloc)), rotating, rotate)
     units = (found.unit(target) for found, _ in contractions(body))

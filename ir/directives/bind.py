@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 
 from ..analysis.accesses import map_loops
 from ..analysis.classes import classify
@@ -79,7 +80,5 @@ def thread_axes(body: Body) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for loop in filter(is_thread, loops(body)):
         sizes[loop.kind] = max(sizes.get(loop.kind, 1), extent_of(loop) or 1)
-    total = 1
-    for axis in THREAD_AXES:
-        total *= sizes.get(axis, 1)
+    total = prod(sizes.get(axis, 1) for axis in THREAD_AXES)
     return sizes | {"thread": total if total > 1 else sizes.get("thread", 1)}

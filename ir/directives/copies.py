@@ -59,13 +59,9 @@ class Copier:
         body = cell(fresh)
         for n, c in reversed(list(enumerate(own))):
             last = n == len(own) - 1
-            kind = (
-                "vectorize"
-                if c.kind == "vectorize" and last
-                else "unroll"
-                if small or c.kind == "vthread"
-                else "serial"
-            )
+            kind = "unroll" if small or c.kind == "vthread" else "serial"
+            if c.kind == "vectorize" and last:
+                kind = "vectorize"
             if spread and (n == 0 or (self.target.kind == "gpu" and kind != "vectorize")):
                 kind = "parallel"
             kind = c.kind if c.kind in (ROW, COLUMN) and not spread else kind

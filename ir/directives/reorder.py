@@ -7,7 +7,7 @@ from ..analysis.accesses import among, map_loops, placed
 from ..analysis.classes import commutes
 from ..analysis.dependence import conflicts
 from ..build import guarded, within
-from ..facts import Facts, bounds, extreme
+from ..facts import Facts, bounds, extreme, loops_on
 from ..nodes import Body, Break, Buffer, Expr, For, Var, While
 from ..simplify import holds, simplify
 from ..walk import breaks, declared, is_static, loads, loops, statements, uses, writes
@@ -18,11 +18,7 @@ from .refusal import Dependence, Refusal
 def reorder(body: Body, facts: Facts, order: Sequence[Collection[Var]]) -> Body:
     """Loops that lie between the named ones keep their places."""
     named = {var: n for n, group in enumerate(order) for var in group}
-    chains = [
-        [step.var for step in (*path, stmt) if isinstance(step, For)]
-        for stmt, path in placed(body)
-        if isinstance(stmt, For)
-    ]
+    chains = [[x.var for x in loops_on((*path, stmt))] for stmt, path in placed(body) if isinstance(stmt, For)]
     chain = max(chains, key=lambda found: len({named[var] for var in found if var in named}))
     places = [n for n, var in enumerate(chain) if var in named]
     if len(places) < 2:

@@ -5,10 +5,9 @@ written by statements that all the threads repeat alike. What writes other memor
 it is given to the first thread, which may in turn move its variables to shared memory.
 """
 
-from collections import defaultdict
 from dataclasses import replace
 
-from ..analysis.accesses import Access, accesses, placed
+from ..analysis.accesses import Access, accesses, by_buffer, placed
 from ..build import loop_over
 from ..directives.bind import is_block
 from ..directives.distribute import largest_extent
@@ -30,9 +29,7 @@ def assign_memory(body: Body, facts: Facts, threads: Threads, target: Target) ->
     while True:
         for axis in sorted(threads.axes):
             body = _elect(body, axis, threads, own - public)
-        grouped: dict[Buffer, list[Access]] = defaultdict(list)
-        for access in accesses(body, own.__contains__):
-            grouped[access.buffer].append(access)
+        grouped = by_buffer(accesses(body, own.__contains__))
         around = {
             s.buffer: [x for x in path if threads.covered(x) and isinstance(x, For)]
             for s, path in placed(body)

@@ -7,19 +7,7 @@ from ..analysis.reductions import Update, reduction_in
 from ..build import cast, product
 from ..facts import Facts, loops_on
 from ..linear import linear
-from ..nodes import (
-    Alloc,
-    Body,
-    Const,
-    Expr,
-    For,
-    Load,
-    Op,
-    Stmt,
-    Store,
-    Var,
-    While,
-)
+from ..nodes import Alloc, Body, Const, Expr, For, Load, Op, Stmt, Store, Var, While
 from ..plan import Let
 from ..types import I32, I64, DType
 from ..walk import declared, expressions, loops, map_own, reads, statements, transform, with_operands

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import product as combinations
 from math import gcd, prod
 
-from ..analysis.accesses import Access, accesses, map_inside, nest
+from ..analysis.accesses import Access, accesses, by_buffer, map_inside, nest
 from ..build import product
 from ..directives.bind import TILES
 from ..directives.copies import lanes_for
@@ -89,10 +89,7 @@ def vector_runs(body: Body, facts: Facts, target: Target) -> Body:
 
 def _runs(loop: For, every: list[Access], facts: Facts, target: Target, written: set[Buffer]) -> Iterator[list[Member]]:
     """The groups of accesses to neighbouring elements that this loop helps to step through."""
-    grouped: dict[Buffer, list[Access]] = defaultdict(list)
-    for access in every:
-        grouped[access.buffer].append(access)
-    for buffer, found in grouped.items():
+    for buffer, found in by_buffer(every).items():
         width = lanes_for(target, buffer.dtype.bytes)
         rows: dict[object, list[Member]] = defaultdict(list)
         for member in filter(None, (Member.of(access, facts, width) for access in found)):

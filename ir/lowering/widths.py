@@ -11,18 +11,7 @@ from math import ceil
 from ..build import cast, product
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import (
-    Buffer,
-    Const,
-    Expr,
-    Kernel,
-    Load,
-    Op,
-    Require,
-    Var,
-    scalars_of,
-    tensors_of,
-)
+from ..nodes import Buffer, Const, Expr, Kernel, Load, Op, Require, Var, scalars_of, tensors_of
 from ..target import Target
 from ..types import I32, I64
 from ..walk import declared
