@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
-from ..analysis.accesses import Access, accesses_to, map_loops
+from ..analysis.accesses import Access, accesses, accesses_to, by_buffer, map_loops
 from ..analysis.classes import reductions_of
 from ..analysis.fills import overwritten
 from ..analysis.reductions import Update
@@ -61,7 +61,8 @@ def stage(body: Body, facts: Facts, how: Staging) -> Body:
             raise Refusal(f"cannot stage in {loop.var.name}: it has a `break`")
         if how.scope == "shared" and any(map(is_block, loops(region))):
             raise Refusal(f"a block's shared memory cannot serve {loop.var.name}, which spans several blocks")
-        for buffer in {b for inner in loops((loop,)) for b in tensors(inner)} - declared(region):
+        named = {b for inner in loops((loop,)) for b in tensors(inner)} - declared(region)
+        for buffer in by_buffer(accesses(region, named.__contains__)):  # in the order of their use
             for group in _groups(accesses_to(buffer, region), how):
                 region, exact = _stage(region, inside, group, how)
                 loose.update(() if exact else (buffer,))
