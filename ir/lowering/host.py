@@ -8,7 +8,7 @@ from ..build import cast, ceil_div, digits, maximum, minimum, negate, product, v
 from ..directives.bind import is_block
 from ..directives.refusal import Refusal
 from ..facts import Facts
-from ..nodes import ONE, ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Kernel, Op, Stmt, Store, Var
+from ..nodes import OFF_CHIP, ONE, ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Kernel, Op, Stmt, Store, Var
 from ..plan import HOST_OPERATORS, Fill, Function, Launch, Read
 from ..simplify import simplify
 from ..target import Target
@@ -45,7 +45,8 @@ class Host:
             if len(users) == 1 and not runs[users[0]][0]:
                 private[users[0]] = (*private.get(users[0], ()), alloc)
             else:  # whatever it was declared as, every launch must see it
-                common = {alloc.buffer: replace(alloc.buffer, scope="global")} if alloc.buffer.scope == "local" else {}
+                on_chip = alloc.buffer.scope not in OFF_CHIP
+                common = {alloc.buffer: replace(alloc.buffer, scope="global")} if on_chip else {}
                 runs = [(host, rebuffer(run, common)) for host, run in runs]
                 self.scratch.append(common.get(alloc.buffer, alloc.buffer))
         steps: Body = ()
