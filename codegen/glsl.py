@@ -24,6 +24,7 @@ GLSL = Dialect(
     functions={f"{op}.float": op for op in "abs floor ceil isnan isinf".split()}
     | {f"{op}.integer": op for op in "abs min max".split()}
     | {"round.f32": "roundEven", "rsqrt.f32": "inversesqrt", "sqrt.f32": "sqrt", "sqrt.f64": "sqrt"}
+    | {"rough_sqrt.f32": "sqrt"}
     | {"div.f32": "tk_div_f32", "div.f64": "tk_div_f64"},
     fast_functions={f"{op}.f32": op for op in "exp exp2 log log2 sin cos tan asin acos".split()}
     | {"min.float": "min", "max.float": "max", "fmin.float": "min", "fmax.float": "max", "fma.float": "fma"}

@@ -190,7 +190,7 @@ _sqrt = _total(math.sqrt)
 FLOAT_OPERATORS: dict[str, Function] = {
     **_SHARED,
     **{name: _total(getattr(math, name)) for name in "exp exp2 expm1 sin cos tan asin acos tanh erf".split()},
-    "div": _divide,
+    **dict.fromkeys(("div", "rough_div"), _divide),
     "floordiv": lambda a, b: a // b if b else _divide(a, b),
     "mod": lambda a, b: a % b if b else math.nan,
     "pow": _power,
@@ -198,7 +198,7 @@ FLOAT_OPERATORS: dict[str, Function] = {
     "max": lambda a, b: a if a >= b or a != a else b,
     "fmin": lambda a, b: a if a <= b or b != b else b,
     "fmax": lambda a, b: a if a >= b or b != b else b,
-    "sqrt": _sqrt,
+    **dict.fromkeys(("sqrt", "rough_sqrt"), _sqrt),
     "rsqrt": lambda x: _divide(1.0, _sqrt(x)),
     "log": _total(math.log, pole=0),
     "log2": _total(math.log2, pole=0),

@@ -14,6 +14,7 @@ Operators that only lowering makes:
 
     block_id(axis), thread_id()    i32; blocks form a grid of two axes, and their threads one row
     shuffle(x, lane)               `x` of that lane of the sub-group, all of which is active; 32 or 64 bits
+    rough_div(a, b), rough_sqrt(x) of `f32`, within two units in the last place (NVIDIA)
     watch(load)                    the element as it is now, although another block may be writing it
     masked(v, mask)                of a global vector load or a stored value: only those lanes move (cpu)
     broadcast(x), pack(x, ...)     a vector from one scalar, or from one scalar a lane (cpu)

@@ -1,15 +1,20 @@
 """Making the zeros of `out` and scratch tensors explicit, as late as possible or not at all."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from ..build import loop_over, zero
+from ..build import loop_over, within, zero
 from ..facts import Facts
 from ..linear import linear
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Kernel, Store, Var
-from ..walk import breaks, is_static, reads, uses
-from .accesses import accesses_to, map_inside
+from ..simplify import holds
+from ..walk import breaks, is_static, loops, reads, uses
+from .accesses import accesses_to, map_inside, nest
+from .dependence import conflicts
+from .interior import Interior, clear_border
 from .polyhedra import System, too_hard
 
+Fixed = Mapping[int, Expr]  # the indices that choose a slice, by axis
 MOST_STORES = 16  # that are tested for covering a tensor together, which takes exponential time
 
 
@@ -32,9 +37,11 @@ def place_fills(kernel: Kernel) -> Kernel:
     return replace(kernel, body=body)
 
 
-def _place(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts, spread: bool, kept: bool) -> Body:
+def _place(body: Body, buffer: Buffer, fixed: Fixed, facts: Facts, spread: bool, kept: bool) -> Body:
     """Zeroes the slice of `buffer` at the `fixed` indices, which is all that the body touches of it."""
     first = next((n for n, stmt in enumerate(body) if buffer in uses((stmt,)) or breaks((stmt,))), len(body))
+    if spread and (placed := _place_by_element(body[first:], buffer, facts)):
+        return body[:first] + placed
     match body[first : first + 1]:
         case () if not kept:
             return body
@@ -47,7 +54,7 @@ def _place(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts, spre
             for axis, extent in enumerate(buffer.shape[: -1 if gathered else None]):
                 if linear(extent) == linear(loop.stop) and all(a.load.indices[axis] is loop.var for a in found):
                     later = kept or buffer in uses(body[first + 1 :])
-                    inner = _place(loop.body, buffer, fixed | {axis: loop.var}, facts.inside(loop), False, later)
+                    inner = _place(loop.body, buffer, {**fixed, axis: loop.var}, facts.inside(loop), False, later)
                     return (*body[:first], replace(loop, body=inner), *body[first + 1 :])
             if not kept and buffer not in uses(body[first + 1 :]) and is_scratch_of(loop, buffer, facts, fixed):
                 return body
@@ -57,23 +64,41 @@ def _place(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts, spre
     return body[:first] + zeros(buffer, fixed, kind) + body[first:]
 
 
-def zeros(buffer: Buffer, fixed: dict[int, Var], kind: str) -> Body:
+def _place_by_element(body: Body, buffer: Buffer, facts: Facts) -> Body | None:
+    """Zeroes each element where a first nest comes to it, if that leaves nothing or a border. It is cleared after."""
+    if not body or buffer.scope in ("shared", "local") or not (found := Interior.of(body[0], buffer)):
+        return None
+    band, cell, margins = found.band, found.cell, found.margins()
+    if (margins and not any(map(any, margins))) or overwritten(body, buffer, {}, facts):
+        return None
+    if not margins:
+        visits = nest(tuple(band), (Store(cell, zero(buffer.dtype)),))
+        once = not any(any(conflicts(x, facts.along(band[:n]))) for n, x in enumerate(loops(visits)))
+        if not (once and holds(within(cell.indices, buffer.shape), facts.along(band))):
+            return None
+        if not overwritten(visits, buffer, {}, facts):
+            return None
+    inner = _place(band[-1].body, buffer, dict(enumerate(cell.indices)), facts.along(band), False, True)
+    return (*nest(tuple(band), inner), *(clear_border(buffer, margins, facts) if margins else ()), *body[1:])
+
+
+def zeros(buffer: Buffer, fixed: Fixed, kind: str) -> Body:
     """The loops that clear the slice of a buffer at the `fixed` indices."""
     fresh = {axis: Var(f"{buffer.name}_{axis}") for axis in range(len(buffer.shape)) if axis not in fixed}
-    indices: tuple[Expr, ...] = tuple(var for _, var in sorted((fixed | fresh).items()))
+    indices: tuple[Expr, ...] = tuple(var for _, var in sorted({**fixed, **fresh}.items()))
     fill: Body = (Store(buffer[indices], zero(buffer.dtype)),)
     for axis, var in reversed(fresh.items()):
         fill = loop_over(var, buffer.shape[axis], fill, kind)
     return fill
 
 
-def is_scratch_of(loop: For, buffer: Buffer, facts: Facts, fixed: dict[int, Var] | None = None) -> bool:
+def is_scratch_of(loop: For, buffer: Buffer, facts: Facts, fixed: Fixed | None = None) -> bool:
     """Whether each iteration writes all of a buffer before it reads any."""
     unread = buffer not in loop.start.free | loop.stop.free
     return unread and _place(loop.body, buffer, fixed or {}, facts.inside(loop), False, False) == loop.body
 
 
-def overwritten(body: Body, buffer: Buffer, fixed: dict[int, Var], facts: Facts) -> bool:
+def overwritten(body: Body, buffer: Buffer, fixed: Fixed, facts: Facts) -> bool:
     """Whether the statements before the first read are certain to write the whole slice."""
     end = next((n for n, stmt in enumerate(body) if buffer in reads((stmt,)) or breaks((stmt,))), len(body))
     if not 0 < len(stores := accesses_to(buffer, body[:end])) <= MOST_STORES:

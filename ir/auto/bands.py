@@ -125,6 +125,7 @@ class Bands:
             nest.lane_cost(var) <= nest.lane_cost(loop.var) and self.arranged.kind(x) != "ordered"
             for var, x in nest.inner.items()
         )
+        along = along and (not nest.hot or self.sizes.runs(nest.hot) >= 16)
         return along and nest.regular and self.sizes.runs([loop, *nest.hot]) <= largest <= nest.points * LONGEST_ROW
 
     def divisions(self) -> Iterator[Move]:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..analysis.accesses import accesses_to, among, map_loops
+from ..analysis.accesses import accesses_to, among, map_loops, placed
 from ..directives.producers import inline, producer_of
 from ..directives.refusal import Refusal
 from ..linear import linear
 from ..nodes import Alloc, Body, Buffer
-from ..walk import loops, statements, uses
+from ..walk import declared, loops, statements, uses, writes
 from .arrange import Arrangement, Move, bound_by_hand
 from .nest import Nest
 
@@ -23,6 +23,13 @@ class Fusion:
         scratch = [s.buffer for s in statements(self.arranged.state.body) if isinstance(s, Alloc) and s.buffer.shape]
         for buffer in scratch[::-1]:
             self._fuse(buffer)
+        self.fused = [buffer for buffer in self.fused if self._made_with(buffer) <= set(self.fused)]
+
+    def _made_with(self, buffer: Buffer) -> set[Buffer]:
+        """All that the nest of a tensor's producer writes."""
+        body = self.arranged.state.body
+        made = [stmt for stmt, _ in placed(body)][producer_of(buffer.name, body).position]
+        return writes([made]) - declared([made])
 
     def _fuse(self, buffer: Buffer) -> None:
         body, sizes = self.arranged.state.body, self.arranged.sizes
@@ -33,12 +40,14 @@ class Fusion:
         read = [
             access
             for access in accesses_to(buffer, body)
-            if not any(loop.var in producer.variables for loop in access.loops)
+            if not access.write and not any(loop.var in producer.variables for loop in access.loops)
         ]
         if not read or len({access.position for access in read}) > 1 or any(map(bound_by_hand, body)):
             return
         if any(other in uses(producer.body) for other in self.fused):
             return
+        if len(made := self._made_with(buffer)) > 1 and (any(loops(producer.body)) or not made <= declared(body)):
+            return  # the nest would run all the same
         common = [
             x for x in accesses_to(buffer, body)[0].loops if x.var not in producer.variables and x in read[0].loops
         ]

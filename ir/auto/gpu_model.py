@@ -13,6 +13,7 @@ WARP = 32
 REGISTERS = 65536  # of a multiprocessor
 SHARED_BYTES = 48 << 10  # of a block
 CACHE_RATE, MEMORY_RATE = 26, 16  # bytes a cycle for a multiprocessor
+ATOMIC = 16  # loads that take as long as one
 LAUNCH = 4000  # cycles
 LONGEST_BODY = 2200  # instructions in one unrolled stretch
 
@@ -119,7 +120,7 @@ class Usage:
             wide = gcd(16 // ref.bytes, step, across) if near * 4 > step and not ref.scattered(tiling.lane) else 1
             moves = elements / near * ceil(near / wide + (near > step > 0) / 2)
             lines = rows * min(lanes, ceil(lanes * step * ref.bytes / 128) + (ref.alignment % 32 > 0) / 2 or 1)
-            self.loading += repeats * moves * lines
+            self.loading += repeats * moves * lines * (ATOMIC if inner.nest.is_atomic(ref) else 1)
             self.issue += repeats * moves * 1.5
             self.registers += 0 if ref.written and inner.nest.hot else elements * (0.5 if ref.written else 1)
         gaps = (

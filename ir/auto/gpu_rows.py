@@ -55,8 +55,8 @@ class GpuRows(Rows):
         vector = max(self._width(sweep) for sweep in self.sweeps) if self.sweeps else 1
         vectors, most = max(self.longest // vector, 1), min(self.target.max_threads, 1024)
         busy = self.target.units * 1024 * prod(cells.values()) / self.nest.points  # lanes a row that fill the device
-        lanes = min(512 if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, busy), 1))
-        lanes = lanes if self._together else max(lanes, min(32, self.longest))  # a row has its block to itself
+        lanes = min(512 if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, max(busy, 8)), 1))
+        lanes = lanes if self._together else max(lanes, min(32, vectors))  # a row has its block to itself
         wanted = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
         if not cells and (columns := self._columns()):
             for count, threads, depth in combinations(columns, (1024, 512, 256), (8, 4, 16)):
@@ -73,6 +73,10 @@ class GpuRows(Rows):
 
         for choice in sorted(choices, key=distance):
             yield self._layout(choice[0], min(choice[1], most), choice[2], False, cells)
+
+    @property
+    def by_columns(self) -> bool:
+        return bool(self._columns())
 
     def _columns(self) -> list[int]:
         """How many points lie side by side in a block, if memory runs along the band and not along the sweeps."""

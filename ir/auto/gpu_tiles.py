@@ -46,11 +46,8 @@ class GpuTiles:
         self.inners = [Inner.of(nest, depth) for depth in range(len(unrollable(nest)) + 1)]
         self.sums = partial_sums(nest, nest.hot[0]) if nest.hot else []
         near = (ref.bytes for ref in nest.references if 0 < abs(ref.strides[self.axes[0]]) <= SHORT)
-        atomic = any(ref.written and not ref.affine for ref in nest.references) and not all(
-            loop.independent for loop in nest.band
-        )
         self.background = copies_in_background(target)
-        self.widest = 1 if atomic else lanes_for(target, min(near, default=4))
+        self.widest = 1 if any(map(nest.is_atomic, nest.references)) else lanes_for(target, min(near, default=4))
         self._ranked = self._search()
 
     def ladders(self) -> list[list[int]]:

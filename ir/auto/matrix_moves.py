@@ -63,7 +63,8 @@ class MatrixMoves:
             if not product.computed and not any(MatrixTiles.of(x, state.target, state.kernel.fast_math) for x in nests):
                 moving = product.factors[0].free | product.factors[1].free
                 inner = around[next(n for n, loop in enumerate(around) if loop.var in moving) :]
-                if chosen := tuple(loop.var for loop in dropwhile(_is_perfect, inner[::-1])):
+                chosen = tuple(loop.var for loop in dropwhile(_is_perfect, inner[::-1]))
+                if chosen and not all(chosen[0] in factor.free for factor in product.factors):  # or sums are in parts
                     yield Move("distribute", chosen, grows=True, write=partial(_distribute, chosen))
 
 

@@ -205,6 +205,9 @@ class Nest:
     def alone(self, one: Reference) -> bool:
         return sum(ref.buffer is one.buffer for ref in self.references) == 1
 
+    def is_atomic(self, ref: Reference) -> bool:
+        return ref.written and not ref.affine and not all(loop.independent for loop in self.band)
+
     def slice_bytes(self, buffer: Buffer) -> float:
         """Of the part of a tensor that one point touches."""
         changing, found = {*self.inner, *writes(self.body)}, accesses_to(buffer, self.body)

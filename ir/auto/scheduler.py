@@ -34,6 +34,7 @@ from .script import Option, Script
 from .tiles import partial_sums
 
 SMALL = 1 << 22  # statements that take a GPU less time than a launch
+SHORT_ROW = 256  # bytes that a thread reads as well by itself
 MOST_PROPOSALS = 400
 
 
@@ -167,7 +168,7 @@ def _unless_far_dearer(sweeps_win: bool, rows: GpuRows, tiles: GpuTiles) -> bool
     """The two cost models are too rough to settle a close case, so they only overrule the strides in a clear one."""
     sweeping = rows.cycles() + 2 * LAUNCH
     if not sweeps_win:
-        return rows.longest >= 16 and 2 * sweeping < tiles.cycles()
+        return rows.longest >= 16 and (1.2 if rows.by_columns else 2) * sweeping < tiles.cycles()
     at_the_limit = sweeping < 4 * LAUNCH + 2 * rows.nest.bytes / MEMORY_RATE / rows.target.units
     return at_the_limit or sweeping < 2 * tiles.cycles()
 
@@ -182,6 +183,9 @@ def _sweeps_win(nest: Nest, rows: Rows, target: Target) -> bool:
         small = nest.points * nest.sizes.work(nest.body) < SMALL
         if small or len(rows.sweeps) > 1 or not partial_sums(nest, nest.hot[0]):
             return True
+    even = nest.regular and all(ref.affine for ref in nest.references)
+    if gpu and even and nest.points >= target.units * 1024 and traffic <= SHORT_ROW * nest.points:
+        return False
     swept = [ref for ref in nest.references if any(ref.strides.get(var) for var in rows.variables)]
     heaviest = None if nest.irregular else max(swept, key=nest.traffic, default=None)
     if heaviest and len(rows.sweeps) == 1 and nest.points >= 64 and not any(map(heaviest.scattered, heaviest.strides)):

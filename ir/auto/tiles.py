@@ -13,6 +13,7 @@ from .references import Reference
 from .script import Script
 
 LONGEST_UNROLLED = 16  # iterations of one inner loop
+LONGEST_WINDOW = 40  # of one whose accesses overlap those of the next point
 MOST_UNROLLED = 64  # iterations of all of them
 
 
@@ -21,10 +22,11 @@ def unrollable(nest: Nest) -> list[For]:
     found: list[For] = []
     for loop in (loop for loop in nest.hot[::-1] if loop.kind != "unroll"):
         extent = nest.exact(loop)
+        slides = any(loop.var in steps and len(steps) > 1 for ref in nest.references for steps, *_ in ref.axes)
         if (
             not nest.regular
             or extent is None
-            or extent > LONGEST_UNROLLED
+            or extent > (LONGEST_WINDOW if slides else LONGEST_UNROLLED)
             or prod(map(nest.trips, [*found, loop])) > MOST_UNROLLED
         ):
             break

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 
 from ..analysis.accesses import accesses, accesses_to, map_inside, placed
-from ..build import guarded, within
+from ..analysis.interior import Interior, is_border
+from ..build import all_of, guarded, within, zero
 from ..facts import Facts, extent_of
-from ..nodes import Alloc, Body, Buffer, Expr, For, Kernel, Load, Stmt, Store, Var
-from ..simplify import renew, simplify, without
+from ..nodes import Alloc, Body, Buffer, Expr, For, If, Kernel, Load, Stmt, Store, Var
+from ..simplify import remove_dead, renew, simplify, without
 from ..target import Target
 from ..walk import (
     bodies,
@@ -63,18 +64,11 @@ def producer_of(name: str, body: Body) -> Producer:
         if len(parts) != 1:
             break
         (around,) = parts
-    if not users or buffer not in writes(around[users[0] : users[0] + 1]) or buffer in writes(around[users[0] + 1 :]):
+    first, *later = [around[n] for n in users] or around[:1]
+    borders = [stmt for stmt in later if is_border(stmt)]
+    if buffer not in writes([first]) or buffer in writes(stmt for stmt in later if stmt not in borders):
         raise Refusal(f"{name} is not computed whole by one loop nest")
-    nest: Body = (around[users[0]],)
-    own = accesses_to(buffer, nest)
-    variables = tuple(index for index in own[0].load.indices if isinstance(index, Var))
-    peeled = set()
-    while len(nest) == 1 and isinstance(loop := nest[0], For) and loop.var in variables and not breaks(loop.body):
-        peeled.add(loop.var)
-        nest = loop.body
-    elementwise = len(peeled) == len(buffer.shape) and all(access.load == own[0].load for access in own)
-    if not elementwise or not own[0].write or own[0].path[len(peeled) :] or writes(nest) - declared(nest) != {buffer}:
-        raise Refusal(f"the loops that compute {name} do not make one element of it, and nothing else, at a time")
+    variables, nest = _recipe(first, buffer, bool(borders))
     if changed := (reads(nest) - {buffer}) & writes(around[users[0] + 1 : users[-1] + 1]):
         raise Refusal(
             f"{min(s.name for s in changed)}, which {name} is computed from, changes before {name} is last read"
@@ -83,6 +77,21 @@ def producer_of(name: str, body: Body) -> Producer:
         raise Refusal(f"an index of {name}, or of what it is computed from, is only checked on the device")
     position = next(n for n, (stmt, _) in enumerate(placed(body)) if stmt is around[users[0]])
     return Producer(buffer, variables, nest, position)
+
+
+def _recipe(stmt: Stmt, buffer: Buffer, bordered: bool) -> tuple[tuple[Var, ...], Body]:
+    """A variable for each axis, and the statements that make the element there."""
+    others = writes([stmt]) - declared([stmt]) - {buffer}
+    found, first = Interior.of(stmt, buffer), accesses_to(buffer, (stmt,))[0]
+    axes = found and found.axes()
+    if not (found and axes and first.write) or first.path[len(axes) :] or not others.isdisjoint(reads([stmt])):
+        raise Refusal(f"the loops that compute {buffer.name} do not make one element of it at a time")
+    body = remove_dead(without(found.band[-1].body, others)) if others else found.band[-1].body
+    if bordered:
+        inside = all_of(test for x, _ in axes for test in (x.start <= x.var, x.var < x.stop))
+        body = (If(inside, body, (Store(found.cell, zero(buffer.dtype)),)),)
+    shifts: dict[Var, Expr] = {loop.var: loop.var - shift for loop, shift in axes if shift}
+    return tuple(loop.var for loop, _ in axes), substitute_in(body, shifts) if shifts else body
 
 
 def take_producer(name: str, source: Body, kernel: Kernel) -> tuple[Producer, Body]:

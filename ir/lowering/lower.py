@@ -16,6 +16,7 @@ from .host import Host
 from .matrices import use_matrix_units
 from .narrow import narrow_variables
 from .partials import privatise
+from .rough import roughen
 from .widths import Widths
 
 
@@ -30,6 +31,7 @@ def _without_tail(body: Body) -> Body:
 def lower(kernel: Kernel, target: Target) -> Plan:
     facts, widths = Facts.of(kernel), Widths(kernel, target)
     body = bracket_copies(use_matrix_units(kernel.body, facts, target, widths))
+    body = roughen(body) if target.vendor == "nvidia" and not kernel.fast_math else body
     crowded = thread_axes(body)["thread"] > target.max_threads  # or nests of one block can share a launch
     body = remove_dead(simplify_body(renew_buffers(body), facts, kept=BLOCK_AXES if crowded else ()))
     body = narrow_variables(body, facts, widths)

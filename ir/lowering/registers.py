@@ -20,7 +20,7 @@ from ..walk import (
 )
 
 LARGEST_ARRAY = 256  # elements
-DEAR = ("div", "sqrt", "rsqrt", "exp", "log", "pow", "sin", "cos")
+DEAR = ("div", "rough_div", "sqrt", "rough_sqrt", "rsqrt", "exp", "log", "pow", "sin", "cos")
 MOST_COPIES = 256  # of the statements in a loop
 
 

@@ -1,0 +1,73 @@
+"""The nests that touch one element of a tensor in each iteration, and the border that they leave."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from ..build import digits, guarded, loop_over, maximum, product, select, zero
+from ..facts import Facts
+from ..linear import linear
+from ..nodes import Body, Buffer, Const, Expr, For, Load, Stmt, Store, Var
+from ..simplify import simplify
+from ..walk import breaks, expressions, is_static, reads
+from .accesses import accesses_to
+
+WIDEST_BORDER = 64  # elements
+
+
+@dataclass(frozen=True)
+class Interior:
+    band: list[For]  # perfectly nested, each with a range that only sizes decide
+    cell: Load
+
+    @staticmethod
+    def of(stmt: Stmt, buffer: Buffer) -> "Interior | None":
+        """If every access is at one index, and that names each of the outermost loops and no other."""
+        found = accesses_to(buffer, (stmt,))
+        if not found or any(access.load != found[0].load for access in found):
+            return None
+        cell, band = found[0].load, list[For]()
+        for loop in found[0].loops:
+            ranged = all(is_static(end) and end.free.isdisjoint(x.var for x in band) for end in expressions(loop))
+            nested = (band[-1].body if band else (stmt,)) == (loop,)
+            if nested and ranged and loop.var in cell.free and not breaks(loop.body):
+                band.append(loop)
+            elif loop.var in cell.free:
+                return None
+        return Interior(band, cell) if band and not cell.checked and all(map(is_static, cell.indices)) else None
+
+    def axes(self) -> list[tuple[For, int]] | None:
+        """The loop along each axis, and what the index adds to its variable, if all the indices are so plain."""
+        forms = [linear(index) for index in self.cell.indices]
+        found = [(loop, form.const) for form in forms for loop in self.band if form.terms == {loop.var: 1}]
+        return found if len({loop.var for loop, _ in found}) == len(forms) == len(self.band) else None
+
+    def margins(self) -> list[tuple[int, int]] | None:
+        """How many elements are left before and after the loops along each axis, if those are few."""
+        if not (axes := self.axes()):
+            return None
+        ends = [
+            (linear(loop.start + shift), linear(extent - loop.stop - shift))
+            for (loop, shift), extent in zip(axes, self.cell.buffer.shape, strict=True)
+        ]
+        few = all(not end.terms and 0 <= end.const <= WIDEST_BORDER for pair in ends for end in pair)
+        return [(before.const, after.const) for before, after in ends] if few else None
+
+
+def clear_border(buffer: Buffer, margins: list[tuple[int, int]], facts: Facts) -> Body:
+    """One loop for all the sides. A corner belongs to the first axis."""
+    item, counts, body = Var(f"{buffer.name}_border"), list[Expr](), list[Stmt]()
+    inner = [maximum(extent - sum(margin), 0) for extent, margin in zip(buffer.shape, margins, strict=True)]
+    for axis, (before, after) in enumerate(margins):
+        if before + after:
+            shape = [simplify(n, facts) for n in (*inner[:axis], Const(before + after), *buffer.shape[axis + 1 :])]
+            places = [place + (margins[n][0] if n < axis else 0) for n, place in enumerate(digits(item, shape))]
+            place, index = places[axis], select(places[axis] < before, places[axis], places[axis] + inner[axis])
+            cell = buffer[(*places[:axis], index, *places[axis + 1 :])]
+            counts.append(product(shape))
+            body += guarded([item < counts[-1], place < buffer.shape[axis]], (Store(cell, zero(buffer.dtype)),))
+    return loop_over(item, simplify(reduce(maximum, counts), facts), tuple(body), "parallel") if body else ()
+
+
+def is_border(stmt: Stmt) -> bool:
+    """Whether `clear_border` made a statement, given that an earlier one used its tensor."""
+    return isinstance(stmt, For) and not stmt.span and not any(isinstance(s, Buffer) for s in reads([stmt]))
