@@ -9,6 +9,7 @@ from ..build import product
 from ..directives.apply import Scheduling
 from ..directives.bind import is_block, is_thread
 from ..errors import CompileError
+from ..facts import loops_on
 from ..nodes import Buffer, For, Stmt, Var
 from ..schedule import Directive
 from ..walk import declared, loops
@@ -92,12 +93,13 @@ class Arrangement:
 
     def free_loops(self) -> Iterator[tuple[For, list[For]]]:
         """The loops that nobody has scheduled, each with those around it."""
+        free = False
         for loop, path in placed(self.state.body):
-            around = [step for step in path if isinstance(step, For)]
-            if not isinstance(loop, For) or loop.kind != "serial":
-                continue
-            if not bound_by_hand(outermost := (*around, loop)[0]) and not self.takes_a_unit(outermost):
-                yield loop, around
+            if isinstance(loop, For):
+                around = loops_on(path)
+                free = free if around else not bound_by_hand(loop) and not self.takes_a_unit(loop)
+                if free and loop.kind == "serial":
+                    yield loop, around
 
     def takes_a_unit(self, outermost: For) -> bool:
         found = MatrixRows.of(Nest.of(outermost, self.state.facts, self.sizes), self.state.target)

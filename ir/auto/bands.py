@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 from ..analysis.accesses import accesses, accesses_to
 from ..analysis.reductions import reduction_in
 from ..directives.subtotal import steady_update
+from ..limits import LARGEST_FACTOR
 from ..linear import linear
 from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Store, Var
 from ..walk import declared, expressions, is_static, loops, uses, writes
@@ -14,6 +15,7 @@ from .arrange import Arrangement, Move, fused
 from .gpu_rows import LARGEST_BINS
 from .nest import Nest, chain
 from .script import Script
+from .search import power_below
 
 LONGEST_ROW = 1 << 14  # elements
 
@@ -141,8 +143,8 @@ class Bands:
         """A band whose points' own arrays would fill the device is launched a part at a time."""
         for loop, around in self.arranged.free_loops():
             nest = Nest.of(loop, self.facts.along(around), self.sizes)
-            if nest.overflows and (extent := int(min(nest.room * nest.trips(loop) // nest.points, 1 << 24))) > 1:
-                yield Move("split", (loop.var, extent), write=partial(_divide, loop.var, 1 << extent.bit_length() - 1))
+            if nest.overflows and (extent := int(min(nest.room * nest.trips(loop) // nest.points, LARGEST_FACTOR))) > 1:
+                yield Move("split", (loop.var, extent), write=partial(_divide, loop.var, power_below(extent)))
 
     def _fills_few_bins(self, nested: list[For], around: list[For]) -> bool:
         """Whether rows are scattered into so few elements that a block should have its own, as for a histogram."""

@@ -39,7 +39,8 @@ class CpuRows(Rows):
             joined = sweep.dense and (sweep.found.kind != "parallel" or spread)
             var, last = script.fuse(variables) if joined else variables[-1], variables[-1]
             scalar = sweep.found.scatters or any(ref.scattered(last) for ref in nest.references)
-            lanes = 1 if scalar or sweep.trips < 8 else cpu_lanes(nest, self.target, sweep.trips)
+            length = sweep.trips if joined else nest.trips(last)
+            lanes = 1 if scalar or sweep.trips < 8 or length < 4 else cpu_lanes(nest, self.target, length)
             if spread and not joined:
                 script.mark(script.split(var, "o", i=lanes).get("i"), "vectorize")
                 script.mark(variables[0], "block.x")

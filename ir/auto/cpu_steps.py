@@ -7,6 +7,7 @@ from ..nodes import Buffer, For
 from ..walk import breaks
 from .cpu_tiles import SECOND_LEVEL, TASK, cpu_lanes
 from .script import Option, Script
+from .search import power_below
 from .steps import Steps
 
 
@@ -56,7 +57,7 @@ class CpuSteps(Steps):
     def _write(self, vectors: int, script: Script) -> None:
         nest, lanes = self.nest, self._lanes
         most = min(TASK / nest.sizes.work(nest.body), nest.points / lanes / (8 * self.target.units)) / vectors
-        parts = script.split(nest.axes[0].var, s=1 << int(max(most, 1)).bit_length() - 1, v=vectors, i=lanes)
+        parts = script.split(nest.axes[0].var, s=power_below(most), v=vectors, i=lanes)
         blocks = [*(loop.var for loop in nest.axes[:0:-1]), parts["b"]]
         script.reorder([*blocks[:-1], *parts.values()])
         script.bind_blocks(blocks)

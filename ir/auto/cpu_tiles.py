@@ -50,15 +50,23 @@ class CpuTiles:
     def placement(self, ref: Reference, cells: dict[Var, int], inner: Inner) -> str | None:
         """Where an operand is packed: once for the whole nest, for each tile, or not at all."""
         nest, lane = self.nest, self.axes[0]
-        alone = nest.alone(ref) or nest.telling(ref, (var for var in self.axes if cells[var] > 1))
-        windowed = any(len(steps) > 1 for steps, *_ in ref.axes)
-        if ref.written or not ref.affine or not alone or windowed or not nest.regular or not ref.loops or nest.fused:
+        alone = self._one_copy(ref) or nest.telling(ref, (var for var in self.axes if cells[var] > 1))
+        if (
+            ref.written
+            or not ref.affine
+            or not alone
+            or ref.windowed
+            or not nest.regular
+            or not ref.loops
+            or nest.fused
+        ):
             return None
         gathered = ref.strides[lane] not in (0, 1)
         if not inner.streams(ref):
             return "local" if gathered and inner.long and inner.repeats(ref) == 1 else None
         assert inner.long
         reuse = prod(ceil(nest.trips(var) / cells[var]) for var in self.axes if not ref.strides[var])
+        reuse *= prod(nest.trips(x) for x in inner.rolled if gathered and ref.strides.get(x.var) == 0)
         strided = abs(ref.strides[inner.long.var]) > ref.footprint({**cells, **inner.unrolled})[1] * 2 + 8
         ragged = ref.strides[lane] == 1 and nest.sizes.alignment(self.loops[0].stop - self.loops[0].start) % cells[lane]
         narrow = ref.buffer.dtype.is_float and ref.bytes < 4
@@ -67,6 +75,11 @@ class CpuTiles:
             if reuse >= (2 if gathered else LEAST_REUSE) and (gathered or strided or ragged or narrow)
             else None
         )
+
+    def _one_copy(self, ref: Reference) -> bool:
+        """Whether every use of a tensor moves alike with the band, so that one packed copy serves them all."""
+        uses = (other for other in self.nest.references if other.buffer is ref.buffer)
+        return all(other.affine and all(other.strides[x] == ref.strides[x] for x in self.axes) for other in uses)
 
     def cost(self, point: Point) -> float:
         nest, lane = self.nest, self.axes[0]
@@ -170,8 +183,9 @@ class CpuTiles:
             script.add("compute_at", buffer, innermost)
         for buffer in dict.fromkeys([*accumulated(nest), *sums]):
             script.stage(buffer, innermost, "local")
-        for ref, place in places.items():
-            along = None if nest.alone(ref) else nest.telling(ref, (var for var in self.axes if cells[var] > 1))
+        copies = {ref.buffer if self._one_copy(ref) else ref: (ref, place) for ref, place in places.items()}
+        for ref, place in copies.values():
+            along = None if self._one_copy(ref) else nest.telling(ref, (var for var in self.axes if cells[var] > 1))
             script.stage(
                 ref.buffer,
                 blocks[0] if place == "global" else innermost,

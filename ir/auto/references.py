@@ -53,6 +53,11 @@ class Reference:
         return len(set(moving)) < len(moving)
 
     @property
+    def windowed(self) -> bool:
+        """Whether several loops move one of its indices."""
+        return any(len(steps) > 1 for steps, *_ in self.axes)
+
+    @property
     def bytes(self) -> int:
         return self.buffer.dtype.bytes
 

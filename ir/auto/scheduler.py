@@ -184,12 +184,14 @@ def _sweeps_win(nest: Nest, rows: Rows, target: Target) -> bool:
         if small or len(rows.sweeps) > 1 or not partial_sums(nest, nest.hot[0]):
             return True
     even = nest.regular and all(ref.affine for ref in nest.references)
-    if gpu and even and nest.points >= target.units * 1024 and traffic <= SHORT_ROW * nest.points:
+    busy = gpu or nest.sizes.work(nest.body) * nest.points >= 2 * traffic  # so that gathering the row is not felt
+    if even and busy and nest.points >= target.units * 1024 and traffic <= SHORT_ROW * nest.points:
         return False
     swept = [ref for ref in nest.references if any(ref.strides.get(var) for var in rows.variables)]
     heaviest = None if nest.irregular else max(swept, key=nest.traffic, default=None)
     if heaviest and len(rows.sweeps) == 1 and nest.points >= 64 and not any(map(heaviest.scattered, heaviest.strides)):
         reads = nest.points * prod(map(nest.trips, heaviest.loops)) * heaviest.bytes
-        if reads >= 6 * nest.traffic(heaviest):  # which a register tile makes use of
+        gathered = not gpu and heaviest.windowed and abs(heaviest.strides[lane]) >= 16  # and cannot be packed
+        if reads >= 6 * nest.traffic(heaviest) and not gathered:  # which a register tile makes use of
             return False
     return rows.longest >= 12 and rows.cost + traffic * max(0, 16 / rows.longest - 1) < across

@@ -8,6 +8,7 @@ from math import gcd, prod
 from ..analysis.classes import reductions_of
 from ..analysis.reductions import Update
 from ..nodes import Buffer, For, Var
+from ..walk import by_name
 from .nest import Nest
 from .references import Reference
 from .script import Script
@@ -112,4 +113,4 @@ def partial_sums(nest: Nest, loop: For) -> list[Buffer]:
     ):
         return []
     plain = all((made := reductions_of(loop.body, b).members) and isinstance(made[0], Update) for b in found.reductions)
-    return sorted(found.reductions, key=lambda buffer: buffer.name) if plain else []
+    return by_name(found.reductions) if plain else []
