@@ -189,6 +189,7 @@ class Writer:
     def statements(self, loops):
         kinds = [self.store] * 2 + [self.reduction] * 3 + [self.contraction] * 3 + [self.scratch] * 2
         kinds += [self.arg_min, self.scan, self.compaction, self.scatter, self.search, self.recurrence, self.stepping]
+        kinds += [self.crossing, self.interior, self.revisiting]
         for _ in range(self.pick([1, 1, 1, 1, 2])):
             if len(loops) < 2 and self.chance(0.6) and len(self.lines) < 12:
                 with self.loop(loops) as inner, self.perhaps_guarded(inner, 0.1):
@@ -306,6 +307,47 @@ class Writer:
         with self.nest(loops, shape + ("3",) * self.chance(0.2)) as inner:
             reads = " + ".join(self.near(tensor, inner[len(loops) :]) for _ in range(self.pick([1, 2])))
             self.line(f"{self.result(inner[: len(loops) + len(shape)])} {self.pick(['=', '+='])} {reads}")
+
+    def crossing(self, loops):
+        """One value goes to results along each of two loops, which may be one tensor."""
+        with self.nest(loops, [self.pick(self.extents), None]) as inner, self.perhaps_guarded(inner):
+            self.line(f"{(name := self.name('a'))} = {self.value(inner)}")
+            self.variables.append(name)
+            (*_, outer, last), cell = inner, self.result(inner[:-1])
+            for _ in range(self.pick([1, 1, 2])):
+                self.update(cell, inner)
+            if outer.extent == last.extent and self.chance(0.6):
+                head, _, tail = cell.rpartition(outer.name)
+                self.line(f"{head}{last.name}{tail} {self.pick(['-=', '+=', '='])} {name}")
+            else:
+                self.update(self.result([*loops, last]), inner)
+
+    def interior(self, loops):
+        """Nests that leave a border of their scratch, and of their result."""
+        shape = tuple(self.pick(self.extents) for _ in range(self.pick([1, 2, 2]) if not loops else 1))
+        names = [self.name("T") for _ in range(self.pick([0, 1, 1, 2]))]
+        self.line(*(f"{name}: {self.type}{subscript(shape)}" for name in names))
+        for targets in filter(None, [names, [self.tensor("Y", [*(x.extent for x in loops), *shape], "out")]]):
+            ends = [self.pick([("{}", ""), ("1, {} - 1", ""), ("{} - 2", " + 2"), ("{} - 3", " + 1")]) for _ in shape]
+            with self.nest(loops, [bounds.format(n) for (bounds, _), n in zip(ends, shape)]) as inner:
+                own = [Loop(loop.name, n) for loop, n in zip(inner[len(loops) :], shape)]
+                cell = [x.name for x in loops if targets != names] + [x.name + e[1] for x, e in zip(own, ends)]
+                reads = [self.near(Tensor(name, shape), own) for name in names if targets != names]
+                with self.perhaps_guarded([*loops, *own], 0.15):
+                    for name in targets:
+                        value = " + ".join([self.value([*loops, *own]), *reads])
+                        self.line(f"{name}{subscript(cell)} {self.pick(['=', '=', '+='])} {value}")
+
+    def revisiting(self, loops):
+        """A loop that sums along a row, and then adds to a row."""
+        extent = self.pick(self.extents)
+        row, total = self.result(loops, Loop("@", extent)), self.name("a")
+        with self.loop(loops) as steps:
+            self.line(f"{total}: {self.type} = 0")
+            with self.loop(steps, extent) as inner:
+                self.update(total, inner)
+            with self.loop(steps, extent) as inner:
+                self.line(f"{row.replace('@', inner[-1].name)} += {total} + {self.read(inner)}")
 
     def stepping(self, loops):
         """Computes a tensor from itself several times, through a second one."""

@@ -99,13 +99,15 @@ class Author:
         """One of the directives that change which loops there are."""
         tops = [self.name(stmt.var) for stmt in self.state.body if isinstance(stmt, For)]
         names = [self.name(loop.var) for loop in self.chain()]
-        match self.pick(["merge", "skew", "claim", "segments"]):
+        match self.pick(["merge", "skew", "claim", "segments", "duplicate", "subtotal"]):
             case "merge" if tops[1:]:
                 self.add("merge", *self.pick(list(pairwise(tops))))
             case "skew" if names[1:]:
                 self.add("skew", *self.pick(list(combinations(names, 2))), self.pick([1, 2]))
             case "claim" | "segments" as directive if names:
                 self.add(directive, self.pick(names))
+            case "duplicate" | "subtotal" as directive if names:
+                self.add(directive, self.pick(names[-2:]))
 
     def merge(self):
         """Two loops in a row with one range, at any depth. Few kernels have them until a loop is distributed."""
@@ -159,9 +161,9 @@ class Author:
 
 def draw_schedule(random, kernel, target):
     author = Author(aside := Random(str(random.getstate())), kernel, target)  # so that other draws stay as they are
-    if (lot := aside.random()) < 0.2:
+    if (lot := aside.random()) < 0.26:
         author.restructure()
-    elif lot < 0.24:
+    elif lot < 0.3:
         author.merge()
     author.random, author.pick = random, random.choice
     if author.scratch and author.chance(0.4) and (chain := author.chain()):

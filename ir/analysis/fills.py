@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..build import loop_over, within, zero
-from ..facts import Facts
+from ..facts import Facts, size_of
 from ..linear import linear
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Kernel, Store, Var
 from ..simplify import holds
@@ -15,6 +15,7 @@ from .interior import Interior, clear_border
 from .polyhedra import System, too_hard
 
 Fixed = Mapping[int, Expr]  # the indices that choose a slice, by axis
+LEAST_BORDERED = 1 << 18  # elements; fewer are cleared whole in less time than a border's launches take
 MOST_STORES = 16  # that are tested for covering a tensor together, which takes exponential time
 
 
@@ -69,7 +70,8 @@ def _place_by_element(body: Body, buffer: Buffer, facts: Facts) -> Body | None:
     if not body or buffer.scope in ("shared", "local") or not (found := Interior.of(body[0], buffer)):
         return None
     band, cell, margins = found.band, found.cell, found.margins()
-    if (margins and not any(map(any, margins))) or overwritten(body, buffer, {}, facts):
+    small = (size_of(buffer.shape) or LEAST_BORDERED) < LEAST_BORDERED
+    if (margins and (small or not any(map(any, margins)))) or overwritten(body, buffer, {}, facts):
         return None
     if not margins:
         visits = nest(tuple(band), (Store(cell, zero(buffer.dtype)),))

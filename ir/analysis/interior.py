@@ -1,14 +1,14 @@
 """The nests that touch one element of a tensor in each iteration, and the border that they leave."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
 
-from ..build import digits, guarded, loop_over, maximum, product, select, zero
+from ..build import guarded, loop_over, zero
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import Body, Buffer, Const, Expr, For, Load, Stmt, Store, Var
-from ..simplify import simplify
-from ..walk import breaks, expressions, is_static, reads
+from ..nodes import ZERO, Body, Buffer, For, Load, Stmt, Store, Var
+from ..simplify import simplify_body
+from ..walk import breaks, expressions, is_static, loops, reads
 from .accesses import accesses_to
 
 WIDEST_BORDER = 64  # elements
@@ -53,21 +53,24 @@ class Interior:
         return [(before.const, after.const) for before, after in ends] if few else None
 
 
-def clear_border(buffer: Buffer, margins: list[tuple[int, int]], facts: Facts) -> Body:
-    """One loop for all the sides. A corner belongs to the first axis."""
-    item, counts, body = Var(f"{buffer.name}_border"), list[Expr](), list[Stmt]()
-    inner = [maximum(extent - sum(margin), 0) for extent, margin in zip(buffer.shape, margins, strict=True)]
-    for axis, (before, after) in enumerate(margins):
-        if before + after:
-            shape = [simplify(n, facts) for n in (*inner[:axis], Const(before + after), *buffer.shape[axis + 1 :])]
-            places = [place + (margins[n][0] if n < axis else 0) for n, place in enumerate(digits(item, shape))]
-            place, index = places[axis], select(places[axis] < before, places[axis], places[axis] + inner[axis])
-            cell = buffer[(*places[:axis], index, *places[axis + 1 :])]
-            counts.append(product(shape))
-            body += guarded([item < counts[-1], place < buffer.shape[axis]], (Store(cell, zero(buffer.dtype)),))
-    return loop_over(item, simplify(reduce(maximum, counts), facts), tuple(body), "parallel") if body else ()
+def clear_border(buffer: Buffer, margins: list[tuple[int, int]], facts: Facts) -> Iterator[Stmt]:
+    """A nest for each axis, which clears both of its ends."""
+    for axis, ((before, after), extent) in enumerate(zip(margins, buffer.shape, strict=True)):
+        indices = [Var(f"{buffer.name}_{n}") for n in range(len(margins))]
+        body: Body = ()
+        for start, count, least in ((ZERO, before, 0), (extent - after, after, before)):
+            index = start + (var := Var(indices[axis].name))
+            store = Store(buffer[(*indices[:axis], index, *indices[axis + 1 :])], zero(buffer.dtype))
+            body += loop_over(var, count, guarded([least <= index, index < extent], (store,))) if count else ()
+        for n in (n for n in reversed(range(len(margins))) if n != axis and body):
+            body = loop_over(indices[n], buffer.shape[n], body, "parallel")
+        yield from simplify_body(body, facts, unwrap=False)
 
 
 def is_border(stmt: Stmt) -> bool:
     """Whether `clear_border` made a statement, given that an earlier one used its tensor."""
-    return isinstance(stmt, For) and not stmt.span and not any(isinstance(s, Buffer) for s in reads([stmt]))
+    return (
+        not any(loop.span for loop in loops([stmt]))
+        and isinstance(stmt, For)
+        and not any(isinstance(s, Buffer) for s in reads([stmt]))
+    )

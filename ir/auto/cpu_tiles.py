@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from math import ceil, inf, prod
 
-from ..nodes import Var
+from ..nodes import For, Var
 from ..target import Target
 from .nest import Nest
 from .references import Reference
@@ -26,10 +26,14 @@ def cpu_lanes(nest: Nest, target: Target, extent: int) -> int:
     return min(16, target.vector_bytes // max(widest, 4), power_below(extent))
 
 
+def lane_of(nest: Nest) -> For:
+    return next((loop for loop in nest.axes if nest.trips(loop) >= 4), nest.axes[0])
+
+
 class CpuTiles:
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.target = nest, target
-        lane = next((loop for loop in nest.axes if nest.trips(loop) >= 4), nest.axes[0])
+        lane = lane_of(nest)
         self.loops = [lane, *(loop for loop in nest.axes if loop is not lane)]
         self.axes = [loop.var for loop in self.loops]
         self.lanes = cpu_lanes(nest, target, nest.trips(lane))

@@ -64,7 +64,9 @@ class MatrixMoves:
                 moving = product.factors[0].free | product.factors[1].free
                 inner = around[next(n for n, loop in enumerate(around) if loop.var in moving) :]
                 chosen = tuple(loop.var for loop in dropwhile(_is_perfect, inner[::-1]))
-                if chosen and not all(chosen[0] in factor.free for factor in product.factors):  # or sums are in parts
+                outside = [var for var in chosen if var is not around[-1].var]
+                in_parts = outside and all(outside[0] in factor.free for factor in product.factors)
+                if chosen and not in_parts:  # or each part of a sum would have all of the scratch
                     yield Move("distribute", chosen, grows=True, write=partial(_distribute, chosen))
 
 

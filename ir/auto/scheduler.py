@@ -17,7 +17,7 @@ from .bands import Bands
 from .cpu_chunks import CpuChunks
 from .cpu_rows import CpuRows
 from .cpu_steps import CpuSteps
-from .cpu_tiles import CpuTiles
+from .cpu_tiles import CpuTiles, lane_of
 from .estimates import Estimates
 from .fusion import Fusion
 from .gpu_model import LAUNCH, MEMORY_RATE
@@ -175,7 +175,7 @@ def _unless_far_dearer(sweeps_win: bool, rows: GpuRows, tiles: GpuTiles) -> bool
 
 def _sweeps_win(nest: Nest, rows: Rows, target: Target) -> bool:
     """Whether lanes belong on the inner loops rather than on the band."""
-    gpu, traffic, lane = target.kind == "gpu", nest.bytes, nest.axes[0].var
+    gpu, traffic, lane = target.kind == "gpu", nest.bytes, (nest.axes[0] if target.kind == "gpu" else lane_of(nest)).var
     across = nest.lane_cost(lane) + traffic * (lane in nest.irregular)
     if nest.points < (64 if gpu else target.units * 2) and rows.longest > nest.points and (gpu or rows.cost <= across):
         return True
