@@ -69,8 +69,5 @@ def clear_border(buffer: Buffer, margins: list[tuple[int, int]], facts: Facts) -
 
 def is_border(stmt: Stmt) -> bool:
     """Whether `clear_border` made a statement, given that an earlier one used its tensor."""
-    return (
-        not any(loop.span for loop in loops([stmt]))
-        and isinstance(stmt, For)
-        and not any(isinstance(s, Buffer) for s in reads([stmt]))
-    )
+    unwritten = isinstance(stmt, For) and not any(loop.span for loop in loops([stmt]))
+    return unwritten and not any(isinstance(symbol, Buffer) for symbol in reads([stmt]))

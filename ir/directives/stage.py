@@ -109,6 +109,7 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
     update = updates.members[0] if updates.alone and isinstance(updates.members[0], Update) else None
     spare = replicating(found, how.along) if update and scope == "shared" else []
     shape = (*(c.extent for c in layout), spare[0].stop) if spare else _padded(layout, cells, found, scope)
+    shape = tuple(ZERO if (constant(n) or 0) < 0 else n for n in shape)  # of a loop that never runs
     converts = how.target.kind == "cpu" and buffer.dtype.is_float and not how.recipe and not any(a.write for a in found)
     staged = Buffer(
         how.name, buffer.dtype.widened if converts else buffer.dtype, shape, "auto" if scope == "global" else scope
