@@ -42,3 +42,10 @@ def specialise(kernel: Kernel, sizes: Sizes) -> Kernel:
     requires += [replace(r, condition=test) for r in kernel.requires if (test := known(r.condition)) != TRUE]
     body = simplify_body(rebuffer(substitute_in(kernel.body, values), buffers), facts, unwrap=False)
     return replace(kernel, params=params, sizes=left, requires=tuple(requires), body=body)
+
+
+def assuming(kernel: Kernel, sizes: Sizes) -> Kernel:
+    """The kernel as it is, but asserting what is known of its sizes."""
+    fixed = [size.equals(sizes.fixed[size.name]) for size in kernel.sizes if size.name in sizes.fixed]
+    even = [(size % sizes.multiples[size.name]).equals(0) for size in kernel.sizes if size.name in sizes.multiples]
+    return replace(kernel, requires=(*kernel.requires, *(Require(test, "known") for test in fixed + even)))

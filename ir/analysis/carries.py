@@ -5,9 +5,21 @@ from dataclasses import replace
 from ..build import guarded, variable, within
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import Body, For, Load, Store
+from ..nodes import Body, Expr, For, If, Load, Op, Store
 from ..simplify import holds
-from ..walk import breaks, is_static, redirect, replace_loads, replace_statement, substitute, writes
+from ..walk import (
+    breaks,
+    declared,
+    is_static,
+    loads,
+    redirect,
+    replace_loads,
+    replace_statement,
+    rewrite,
+    substitute,
+    with_operands,
+    writes,
+)
 from .accesses import Access, accesses_to, map_loops
 from .polyhedra import System, too_hard
 from .reductions import reduction_in
@@ -26,7 +38,7 @@ def carry_in_variables(body: Body, facts: Facts) -> Body:
                 carry = _running if loop.var in store.target.free else _summing
                 if carried := carry(loop, here, store, found):
                     return carried
-        return (loop,)
+        return next(filter(None, (_leading(loop, stmt) for stmt in loop.body if isinstance(stmt, If))), (loop,))
 
     return map_loops(body, facts, lambda loop: loop.kind == "serial" and not breaks(loop.body), change)
 
@@ -57,6 +69,27 @@ def _running(loop: For, facts: Facts, store: Store, found: list[Access]) -> Body
         return None
     body = replace_statement(loop.body, store, (update, Store(cell, total[()])))
     return _if_it_runs(loop, first, facts, (*setup, replace(loop, body=body)))
+
+
+def _leading(loop: For, test: If) -> Body | None:
+    """`if x[i] > x[best]: best = i`, which then keeps the best value too."""
+    match test:
+        case If(Op("lt" | "le", sides) as order, (Store(Load(best, ()), chosen) as store,), ()):
+            old, new = sides if best in sides[0].free else sides[::-1]
+            alone = sum(access.write for access in accesses_to(best, loop.body)) == 1
+            steady = (old.free - {best}).isdisjoint({loop.var, *writes(loop.body)}) and best not in declared(loop.body)
+            then = replace_loads(old, {best}, lambda _: chosen)
+            indexes = any(load.indices and best in load.free for load in loads(old))
+            if alone and steady and indexes and best not in new.free and _unchecked(then) == _unchecked(new):
+                top, setup = variable(f"{best.name}_value", old)
+                condition = with_operands(order, tuple(top[()] if side is old else side for side in sides))
+                body = replace_statement(loop.body, test, (If(condition, (Store(top[()], new), store)),))
+                return guarded([loop.start < loop.stop], (*setup, replace(loop, body=body)))
+    return None
+
+
+def _unchecked(value: Expr) -> Expr:
+    return rewrite(value, lambda node: replace(node, checked=False) if isinstance(node, Load) else node)
 
 
 def _if_it_runs(loop: For, cell: Load, facts: Facts, body: Body) -> Body:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from math import inf
 
 from ..build import all_of, any_of, binary, cast, conjuncts, zero
@@ -141,10 +142,16 @@ def _operand(value: Expr, old: Expr, op: str) -> Expr | None:
     return None
 
 
+def _may_meet(a: Load, b: Load) -> bool:
+    pairs = zip(a.indices, b.indices, strict=False)
+    return a.buffer is b.buffer and not any(isinstance(x, Const) and isinstance(y, Const) and x != y for x, y in pairs)
+
+
 def _selection(stmt: If) -> Selection | None:
     stores = [inner for inner in stmt.body if isinstance(inner, Store)]
     state = {store.target.buffer for store in stores}
-    if stmt.orelse or not stores or len(state) != len(stmt.body):
+    meet = any(_may_meet(a.target, b.target) for a, b in combinations(stores, 2))
+    if stmt.orelse or not stores or len(stores) != len(stmt.body) or meet:
         return None
     parts = conjuncts(stmt.condition)
     provided = tuple(part for part in parts if part.free.isdisjoint(state))

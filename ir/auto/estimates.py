@@ -38,15 +38,21 @@ class Estimates:
         for loop, path in placed(body):
             if isinstance(loop, For) and loop.var not in self.trips:
                 trips = self.value(loop.stop - loop.start)
-                if trips is None:  # the outer iterations may share out a tensor between them
-                    runs = self.runs(loops_on(path))
-                    indexed = [a.buffer for a in accesses(loop.body) if a.load.indices[:1] == (loop.var,)]
-                    guess = TYPICAL_TRIPS if path or not is_static(loop.stop) else TYPICAL_SAMPLES
-                    if any(not is_static(x.stop - x.start) for x in (*loops_on(path)[-1:], *loops(loop.body))):
-                        guess = TYPICAL_SIDE if path else guess
-                    trips = (self.value(indexed[0].shape[0]) or 0) // runs if indexed else guess
+                trips = self._guess(loop, loops_on(path), bool(path)) if trips is None else trips
                 self.trips[loop.var] = max(trips, 1)
                 self.values[loop.var] = Const((self.value(loop.start) or 0) + trips // 2)
+
+    def _guess(self, loop: For, around: list[For], inner: bool) -> int:
+        """The trips of a loop whose length the sizes do not settle."""
+        along = [(a.buffer, a.load.indices.index(loop.var)) for a in accesses(loop.body) if loop.var in a.load.indices]
+        if shared_out := [buffer for buffer, axis in along if axis == 0]:  # between the outer iterations
+            return (self.value(shared_out[0].shape[0]) or 0) // self.runs(around)
+        if along and is_static(loop.start) and not is_static(loop.stop):  # the part of a padded row that is in use
+            return (self.value(along[0][0].shape[along[0][1]]) or 0) // 2
+        if not inner:
+            return TYPICAL_SAMPLES if is_static(loop.stop) else TYPICAL_TRIPS
+        paired = any(not is_static(x.stop - x.start) for x in (*around[-1:], *loops(loop.body)))
+        return TYPICAL_SIDE if paired else TYPICAL_TRIPS
 
     def value(self, expr: Expr) -> int | None:
         return constant(simplify(substitute(expr, self.values), Facts()))

@@ -57,6 +57,7 @@ class GpuRows(Rows):
         busy = self.target.units * 1024 * prod(cells.values()) / self.nest.points  # lanes a row that fill the device
         lanes = min(512 if self.nest.points < 64 else 256, most, max(vectors / 4, min(vectors, max(busy, 8)), 1))
         lanes = lanes if self._together else max(lanes, min(32, vectors))  # a row has its block to itself
+        lanes = min(lanes, max(self.longest / self.target.units, 32)) if self._heavy else lanes
         wanted = max(lanes, min(most, self.longest / 32)) if self._held(most) else lanes
         if not cells and (columns := self._columns()):
             for count, threads, depth in combinations(columns, (1024, 512, 256), (8, 4, 16)):
@@ -73,6 +74,12 @@ class GpuRows(Rows):
 
         for choice in sorted(choices, key=distance):
             yield self._layout(choice[0], min(choice[1], most), choice[2], False, cells)
+
+    @property
+    def _heavy(self) -> bool:
+        """Whether a lone row does so much at each element that even a few are worth a block."""
+        work = self.nest.sizes.work(self.nest.body)
+        return self.nest.points == 1 and work >= 256 * self.longest
 
     @property
     def by_columns(self) -> bool:
@@ -153,7 +160,7 @@ class GpuRows(Rows):
 
     def _layout(self, lanes: int, threads: int, depth: int, turned: bool, cells: dict[Var, int]) -> Layout:
         nest, units, area = self.nest, self.target.units, prod(cells.values())
-        starved = nest.points / area * lanes < units * 512 and self.longest >= lanes * 64
+        starved = nest.points / area * lanes < units * 512 and self.longest >= lanes * (2 if self._heavy else 64)
         depth = max(depth // ceil(area / 4), 1)
         if starved and not turned and all(map(self.outermost, self.sweeps)):
             return Layout(lanes, 1, depth, turned, units * depth * area * 512 // max(lanes, threads), [], cells)

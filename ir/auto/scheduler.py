@@ -9,7 +9,7 @@ from ..directives.apply import Scheduling
 from ..facts import Facts
 from ..nodes import Body, For, Kernel, Stmt, While
 from ..schedule import Directive
-from ..specialise import Sizes
+from ..specialise import Sizes, assuming
 from ..target import Target
 from ..walk import loops, writes
 from .arrange import Arrangement, bound_by_hand
@@ -85,6 +85,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
     if arranged.outside or any(directive.name == "split" for directive in arranged.directives):
         arranged.arrange(bands.moves)
     arranged.arrange(ordered.seesaws)
+    arranged.state.kernel = assuming(arranged.state.kernel, sizes)  # so that it has the zeros that the sizes need
     arranged.state.make_zeros_explicit()
     arranged.sizes.note(arranged.state.body)
     return arranged
