@@ -1,0 +1,195 @@
+"""Nests in the styles that people write, which the automatic scheduler must spread over the device."""
+
+import numpy as np
+import pytest
+from test_scheduler import CPU, GPU, build, check, numbers, proved, threads, used
+
+import tkc
+from tkc.ir import driver
+from tkc.ir.nodes import Op
+from tkc.ir.plan import Atomic, Fill
+from tkc.ir.walk import evaluated, statements
+
+
+def atomics(compiled):
+    bodies = (function.body for function in compiled.plan.functions)
+    return [s for body in bodies for s in statements(body) if isinstance(s, Atomic) and s.target.buffer.name == "Y"]
+
+
+PAIRS = """
+kernel f(X: f32[N], out Y: f32[N]):
+    for i in range(N):
+        for j in range(i + 1, N):
+            force = X[i] * X[j] + X[i]
+            Y[i] += force
+            Y[j] -= force
+"""
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_a_loop_over_pairs_becomes_two_sums(target):
+    compiled = build(PAIRS, target, N=8192)
+    assert "duplicate" in used(compiled) and not atomics(compiled)
+    check(PAIRS, compiled, X=numbers(37))
+
+
+@pytest.mark.parametrize(
+    ("change", "directive", "message"),
+    [
+        (("X[i] * X[j]", "X[i] * Y[j]"), "duplicate(j)", "both copies would depend on Y"),
+        (("Y[j] -=", "Y[j] ="), "duplicate(j)", "both copies would depend on Y"),
+        (("Y[j] -=", "Y[i] -="), "duplicate(j)", "one that does not"),
+        (("Y[j] -=", "Y[j] ="), "subtotal(j)", "does not update one element"),
+    ],
+)
+def test_results_that_meet_are_not_taken_apart(change, directive, message):
+    with pytest.raises(tkc.CompileError, match=message):
+        tkc.parse(PAIRS.replace(*change) + f"schedule s for f:\n    {directive}\n")
+
+
+CHOSEN = """
+kernel f(start: i32[S + 1], X: f32[N, D], out Y: f32[N]):
+    for s in range(S):
+        for p in range(start[s], start[s + 1]):
+            for d in range(D):
+                Y[p] += X[p, d]
+"""
+
+
+def test_a_sum_into_an_element_that_data_chooses_gathers_in_a_variable():
+    compiled = build(CHOSEN, S=20_000, N=1_000_000, D=64)
+    assert "subtotal" in used(compiled)
+    assert len(atomics(compiled)) == 1  # once a sum, in the copy of the loop for segments that overlap
+    check(CHOSEN, compiled, start=np.int32([0, 3, 3, 7]), X=numbers(8, 21))
+
+
+STYLES = {
+    "a sum outside its results": (
+        """
+kernel f(X: f32[A], out Y: f32[N, N]):
+    for a in range(A):
+        whole = floor(X[a])
+        for y, x in grid(N, N):
+            Y[y, x] += whole * y + x
+""",
+        {"A": 360, "N": 1024},
+        {"X": numbers(5), "sizes": {"N": 7}},
+    ),
+    "a scatter of patches": (
+        """
+kernel f(X: f32[N], out Y: f32[1024, 1024]):
+    for n, dy, dx in grid(N, 3, 3):
+        Y[i32(abs(X[n])) + dy, dx] += X[n]
+""",
+        {"N": 1 << 22},
+        {"X": numbers(9)},
+    ),
+    "an arg-max by index": (
+        """
+kernel f(X: f32[R, N], out Y: i32[R]):
+    for r in range(R):
+        best = 0
+        for n in range(1, N):
+            if abs(X[r, n]) > abs(X[r, best]):
+                best = n
+        Y[r] = best
+""",
+        {"R": 1024, "N": 32_000},
+        {"X": numbers(3, 70)},
+    ),
+    "an arg-max into one tensor": (
+        """
+kernel f(X: f32[B, N, N], out Y: i32[B, 2]):
+    for b in range(B):
+        top = -inf
+        for y, x in grid(N, N):
+            if X[b, y, x] > top:
+                top = X[b, y, x]
+                Y[b, 0] = y
+                Y[b, 1] = x
+""",
+        {"B": 512, "N": 256},
+        {"X": numbers(2, 9, 9)},
+    ),
+    "few results of long sums": (
+        """
+kernel f(X: f32[C, N + 2, N + 2], G: f32[C, N, N], out Y: f32[C, 3, 3]):
+    for c, y, x, i, j in grid(C, N, N, 3, 3):
+        Y[c, i, j] += X[c, y + i, x + j] * G[c, y, x]
+""",
+        {"C": 96, "N": 320},
+        {"X": numbers(2, 9, 9), "G": numbers(2, 7, 7)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_the_device_is_filled(name):
+    text, sizes, arguments = STYLES[name]
+    compiled = build(text, **sizes)
+    assert max(threads(compiled, **sizes)) >= 16_384
+    check(text, compiled, **arguments)
+
+
+def test_each_row_has_bins_of_its_own():
+    text = "kernel f(X: u8[R, N], out Y: i32[R, 256]):\n    for r, n in grid(R, N):\n        Y[r, X[r, n]] += 1"
+    compiled = build(text, R=4096, N=16_384)
+    assert compiled.plan.functions[-1].shared_bytes >= 1024 and not atomics(compiled)
+    check(text, compiled, X=np.arange(600).reshape(2, 300).astype(np.uint8))
+
+
+REVISITED = """
+kernel f(Q: f32[N, 32], X: f32[N + 8, 32], out Y: f32[N, 32]):
+    for i, j in grid(N, 8):
+        weight = 0.0
+        for d in range(32):
+            weight += Q[i, d] * X[i + j, d]
+        for d in range(32):
+            Y[i, d] += weight * X[i + j, d]
+"""
+
+
+def test_rows_that_a_loop_comes_back_to_share_a_block_and_stay_in_registers():
+    compiled = build(REVISITED, N=65_536)
+    (function,) = compiled.plan.functions
+    staged = {directive.arguments[0].text for directive in compiled.directives if directive.name == "stage"}
+    assert staged == {"Q", "Y"} and function.threads >= 128 and not function.shared_bytes
+    check(REVISITED, compiled, Q=numbers(19, 32), X=numbers(27, 32))
+
+
+INTERIOR = """
+kernel f(X: f32[H, W], out Y: f32[H, W]):
+    across: f32[H, W]
+    down: f32[H, W]
+    for y, x in grid(H - 2, W - 2):
+        across[y + 1, x + 1] = X[y + 1, x + 2] - X[y + 1, x]
+        down[y + 1, x + 1] = X[y + 2, x + 1] - X[y, x + 1]
+    for y in range(1, H - 1):
+        for x in range(1, W - 1):
+            for i, j in grid(3, 3):
+                Y[y, x] += across[y + i - 1, x + j - 1] * down[y + i - 1, x + j - 1]
+"""
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_stencils_on_an_interior_are_fused_and_clear_only_the_border(target):
+    compiled = build(INTERIOR, target, H=4096, W=4096)
+    assert not compiled.plan.scratch and not any(isinstance(step, Fill) for step in compiled.plan.steps)
+    for shape in (7, 19), (1, 5), (2, 1), (3, 3):
+        check(INTERIOR, compiled, X=numbers(*shape))
+
+
+@pytest.mark.parametrize(
+    ("lines", "rough"),
+    [
+        ("Y[i] = X[i] / sqrt(X[0])", {"rough_div", "rough_sqrt"}),
+        ("Y[i] = i32(exp(X[i] / X[0]))", {"rough_div"}),
+        ("Y[i] = i32(X[i] / X[0] + 1)", set()),
+        ("Y[i] = sqrt(X[i]); Y[i] = floor(Y[i])", set()),
+        ("a = X[i] / 3; b = a * 2; Y[i] = sqrt(X[i]) if b < 1 else 0", {"rough_sqrt"}),
+    ],
+)
+def test_a_quotient_is_rough_only_where_nothing_can_tell(lines, rough):
+    text = "kernel f(X: f32[N], out Y: f32[N]):\n    for i in range(N):\n        " + lines.replace("; ", "\n        ")
+    (function,) = driver.build(proved(text), GPU, driver.Sizes(), None).plan.functions
+    assert {node.op for node in evaluated(function.body) if isinstance(node, Op) and "rough" in node.op} == rough
