@@ -193,3 +193,22 @@ def test_a_quotient_is_rough_only_where_nothing_can_tell(lines, rough):
     text = "kernel f(X: f32[N], out Y: f32[N]):\n    for i in range(N):\n        " + lines.replace("; ", "\n        ")
     (function,) = driver.build(proved(text), GPU, driver.Sizes(), None).plan.functions
     assert {node.op for node in evaluated(function.body) if isinstance(node, Op) and "rough" in node.op} == rough
+
+
+EARLY = """
+kernel f(X: f32[N], out Y: f32[N]):
+    U: f32[N]
+    T: f32[N]
+    for i in range(N):
+        T[i] = X[i]
+        U[i] = T[i]
+        T[i] += 1
+    for i in range(N):
+        Y[i] = T[i] * U[i]
+"""
+
+
+def test_an_element_that_another_result_reads_half_made_is_not_fused():
+    check(EARLY, build(EARLY, N=1 << 20), X=numbers(9))
+    with pytest.raises(tkc.CompileError, match="before its element is finished"):
+        tkc.parse(EARLY + "schedule s for f:\n    inline(T)\n")

@@ -86,12 +86,21 @@ def _recipe(stmt: Stmt, buffer: Buffer, bordered: bool) -> tuple[tuple[Var, ...]
     axes = found and found.axes()
     if not (found and axes and first.write) or first.path[len(axes) :] or not others.isdisjoint(reads([stmt])):
         raise Refusal(f"the loops that compute {buffer.name} do not make one element of it at a time")
-    body = remove_dead(without(found.band[-1].body, others)) if others else found.band[-1].body
+    body = found.band[-1].body
+    if others and _is_read_early(body, buffer):
+        raise Refusal(f"{buffer.name} is read for another result before its element is finished")
+    body = remove_dead(without(body, others)) if others else body
     if bordered:
         inside = all_of(test for x, _ in axes for test in (x.start <= x.var, x.var < x.stop))
         body = (If(inside, body, (Store(found.cell, zero(buffer.dtype)),)),)
     shifts: dict[Var, Expr] = {loop.var: loop.var - shift for loop, shift in axes if shift}
     return tuple(loop.var for loop, _ in axes), substitute_in(body, shifts) if shifts else body
+
+
+def _is_read_early(body: Body, buffer: Buffer) -> bool:
+    """Whether what stays of a producer reads the element at or before the last statement that writes it."""
+    last = max(n for n, stmt in enumerate(body) if buffer in writes([stmt]))
+    return buffer in reads(without(body[: last + 1], {buffer}))
 
 
 def take_producer(name: str, source: Body, kernel: Kernel) -> tuple[Producer, Body]:
