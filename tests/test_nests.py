@@ -212,3 +212,23 @@ def test_an_element_that_another_result_reads_half_made_is_not_fused():
     check(EARLY, build(EARLY, N=1 << 20), X=numbers(9))
     with pytest.raises(tkc.CompileError, match="before its element is finished"):
         tkc.parse(EARLY + "schedule s for f:\n    inline(T)\n")
+
+
+def test_a_producer_stays_if_what_was_inlined_into_it_reads_an_input_that_changes():
+    text = """
+kernel f(X: f32[N], out Y: f32[N]):
+    V: f32[N]
+    T: f32[N]
+    U: f32[N]
+    for i in range(N):
+        V[i] = X[i]
+    for i in range(N):
+        T[i] = V[i] * 2
+    for i in range(N):
+        U[i] = T[i] + 1
+    for i in range(N):
+        V[i] = 0
+    for i, k in grid(N - 4, 5):
+        Y[i] += U[i + k]
+"""
+    check(text, build(text, N=1 << 20), X=numbers(9))

@@ -23,7 +23,16 @@ class Fusion:
         scratch = [s.buffer for s in statements(self.arranged.state.body) if isinstance(s, Alloc) and s.buffer.shape]
         for buffer in scratch[::-1]:
             self._fuse(buffer)
+        self.fused = list(filter(self._has_producer, self.fused))
         self.fused = [buffer for buffer in self.fused if self._made_with(buffer) <= set(self.fused)]
+
+    def _has_producer(self, buffer: Buffer) -> bool:
+        """What was inlined into a producer may have brought inputs that change too soon."""
+        try:
+            producer_of(buffer.name, self.arranged.state.body)
+        except Refusal:
+            return False
+        return True
 
     def _made_with(self, buffer: Buffer) -> set[Buffer]:
         """All that the nest of a tensor's producer writes."""
