@@ -232,3 +232,11 @@ kernel f(X: f32[N], out Y: f32[N]):
         Y[i] += U[i + k]
 """
     check(text, build(text, N=1 << 20), X=numbers(9))
+
+
+@pytest.mark.parametrize(("key", "position"), [("V[1]", "V[2]"), ("V[2]", "V[1]")])
+def test_arg_mins_that_share_some_of_their_cells_run_in_order(key, position):
+    text = "kernel f(X: i32[N], Z: i32[N], inout V: i32[3]):\n    for i in range(N):\n"
+    for a, b, x, z in ("V[0]", "V[1]", "X[i]", "Z[i]"), (key, position, "Z[i]", "X[i]"):
+        text += f"        if {x} < {a} or ({x} == {a} and {z} < {b}):\n            {a} = {x}\n            {b} = {z}\n"
+    assert [loop.kind for loop in driver.classify(proved(text))] == ["ordered"]

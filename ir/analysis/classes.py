@@ -11,7 +11,7 @@ from ..types import I64
 from ..walk import bodies, breaks, declared, expressions, reads, statements, writes
 from .accesses import Access, accesses_to, map_loops, placed
 from .dependence import Conflict, conflicts
-from .reductions import Reduction, Update, reduction_in
+from .reductions import Reduction, Update, reduction_in, tangled
 
 ATOMIC = ("add", "mul", "min", "max", "fmin", "fmax", "bitand", "bitor", "bitxor")
 
@@ -78,7 +78,8 @@ def reductions_of(body: Body, buffer: Buffer) -> Reductions:
             read |= any(buffer in expr.free for expr in expressions(stmt))
             pending += [inner for part in bodies(stmt) for inner in part][::-1]
     sorts = {(r.op, *(cell.buffer for cell in r.cells)) for r in members}
-    return Reductions(members, stmts, read) if len(sorts) == 1 else Reductions([], [], read)
+    alike = len(sorts) == 1 and not tangled(members)
+    return Reductions(members, stmts, read) if alike else Reductions([], [], read)
 
 
 def commutes(body: Body, buffer: Buffer) -> bool:

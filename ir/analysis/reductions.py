@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations, product, starmap
 from math import inf
 
 from ..build import all_of, any_of, binary, cast, conjuncts, zero
@@ -145,6 +145,14 @@ def _operand(value: Expr, old: Expr, op: str) -> Expr | None:
 def _may_meet(a: Load, b: Load) -> bool:
     pairs = zip(a.indices, b.indices, strict=False)
     return a.buffer is b.buffer and not any(isinstance(x, Const) and isinstance(y, Const) and x != y for x, y in pairs)
+
+
+def tangled(members: Sequence[Reduction]) -> bool:
+    """Whether selections share only some of their cells, or one's key may be another's position."""
+    groups = {member.cells for member in members}
+    roles = list(zip(*groups, strict=True))
+    crossed = (product(xs, ys) for xs, ys in combinations(roles, 2) if xs[0].buffer is ys[0].buffer)
+    return any(len(set(role)) < len(role) for role in roles) or any(starmap(_may_meet, chain(*crossed)))
 
 
 def _selection(stmt: If) -> Selection | None:
