@@ -240,3 +240,16 @@ def test_arg_mins_that_share_some_of_their_cells_run_in_order(key, position):
     for a, b, x, z in ("V[0]", "V[1]", "X[i]", "Z[i]"), (key, position, "Z[i]", "X[i]"):
         text += f"        if {x} < {a} or ({x} == {a} and {z} < {b}):\n            {a} = {x}\n            {b} = {z}\n"
     assert [loop.kind for loop in driver.classify(proved(text))] == ["ordered"]
+
+
+def test_the_best_value_is_not_read_ahead_of_a_tensor_that_the_loop_declares():
+    text = """
+kernel f(X: f32[N], out Y: i32[1]):
+    best = 0
+    for i in range(N):
+        T: f32[N]
+        if X[i] + T[i] > X[best] + T[best]:
+            best = i
+    Y[0] = best
+"""
+    check(text, build(text, N=1024), X=numbers(9))

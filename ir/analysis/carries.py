@@ -77,7 +77,8 @@ def _leading(loop: For, test: If) -> Body | None:
         case If(Op("lt" | "le", sides) as order, (Store(Load(best, ()), chosen) as store,), ()):
             old, new = sides if best in sides[0].free else sides[::-1]
             alone = sum(access.write for access in accesses_to(best, loop.body)) == 1
-            steady = (old.free - {best}).isdisjoint({loop.var, *writes(loop.body)}) and best not in declared(loop.body)
+            changing = {loop.var, *writes(loop.body)} - {best} | declared(loop.body)
+            steady = old.free.isdisjoint(changing)
             then = replace_loads(old, {best}, lambda _: chosen)
             indexes = any(load.indices and best in load.free for load in loads(old))
             if alone and steady and indexes and best not in new.free and _unchecked(then) == _unchecked(new):
