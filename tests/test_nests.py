@@ -253,3 +253,15 @@ kernel f(X: f32[N], out Y: i32[1]):
     Y[0] = best
 """
     check(text, build(text, N=1024), X=numbers(9))
+
+
+def test_a_gather_before_an_empty_loop_is_still_checked():
+    text = """
+kernel f(X: f32[N], at: i32[N], count: i32[N], out Y: f32[N]):
+    for i in range(N):
+        v = X[at[i]]
+        for j in range(count[i]):
+            Y[i] += v
+"""
+    with pytest.raises(tkc.BoundsError):
+        tkc.parse(text).f.on("interp")(numbers(2), np.int32([0, 9]), np.int32([1, 0]))

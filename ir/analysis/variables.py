@@ -75,7 +75,8 @@ def _hoisted_read(store: Store, body: Body, written: Collection[Buffer]) -> bool
         return False
     found = accesses_to(store.target.buffer, body)  # one is made in every case, so a bad index is still met
     between = isinstance(body[-1], For) and all(_is_a_variable(stmt) for stmt in body[:-1])  # of two loops
-    if between and operators <= CHEAP and len(nodes) <= 2 * LARGEST_FORWARDED:
+    direct = all(is_static(index) for load in read for index in load.indices)  # an empty loop would check no gather
+    if between and direct and operators <= CHEAP and len(nodes) <= 2 * LARGEST_FORWARDED:
         return any(not a.write and len(a.loops) == len(a.path) for a in found)
     if len(read) > 1 or not operators <= {"add", "sub", "mul", "cast"}:
         return False
