@@ -185,6 +185,7 @@ def test_stencils_on_an_interior_are_fused_and_clear_only_the_border(target):
         ("Y[i] = X[i] / sqrt(X[0])", {"rough_div", "rough_sqrt"}),
         ("Y[i] = i32(exp(X[i] / X[0]))", {"rough_div"}),
         ("Y[i] = i32(X[i] / X[0] + 1)", set()),
+        ("Y[i] = bitcast(bitcast(X[i] / X[0], u32) & 0xFF800000, f32)", set()),
         ("Y[i] = sqrt(X[i]); Y[i] = floor(Y[i])", set()),
         ("a = X[i] / 3; b = a * 2; Y[i] = sqrt(X[i]) if b < 1 else 0", {"rough_sqrt"}),
     ],

@@ -8,7 +8,7 @@ from ..types import F32
 from ..walk import evaluated, map_own, statements, transform, with_operands
 
 ROUGH = {"div": "rough_div", "sqrt": "rough_sqrt"}
-SHARP = {*COMPARISONS, "cast", "floor", "ceil", "round", "floordiv", "mod"}
+SHARP = {*COMPARISONS, "cast", "bitcast", "floor", "ceil", "round", "floordiv", "mod"}
 INEXACT = set("rsqrt exp expm1 sin cos tan asin acos atan2 tanh erf log log1p".split())  # whatever they are given
 
 
