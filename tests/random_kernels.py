@@ -198,6 +198,9 @@ class Writer:
                 self.pick(kinds)(loops)
 
     def store(self, loops):
+        if self.chance(0.15):
+            self.line(f"{(name := self.name('a'))} = {self.value(loops)}")
+            self.variables.append(name)
         with self.loop(loops) as inner:
             cell = self.result(inner)
             with self.perhaps_guarded(inner):

@@ -99,14 +99,14 @@ class Author:
         """One of the directives that change which loops there are."""
         tops = [self.name(stmt.var) for stmt in self.state.body if isinstance(stmt, For)]
         names = [self.name(loop.var) for loop in self.chain()]
-        match self.pick(["merge", "skew", "claim", "segments", "duplicate", "subtotal"]):
+        match self.pick(["merge", "skew", "claim", "segments", "absorb", "duplicate", "subtotal"]):
             case "merge" if tops[1:]:
                 self.add("merge", *self.pick(list(pairwise(tops))))
             case "skew" if names[1:]:
                 self.add("skew", *self.pick(list(combinations(names, 2))), self.pick([1, 2]))
             case "claim" | "segments" as directive if names:
                 self.add(directive, self.pick(names))
-            case "duplicate" | "subtotal" as directive if names:
+            case "absorb" | "duplicate" | "subtotal" as directive if names:
                 self.add(directive, self.pick(names[-2:]))
 
     def merge(self):

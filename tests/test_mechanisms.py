@@ -391,3 +391,11 @@ def test_a_read_on_both_sides_of_a_condition_is_clamped_for_both():
     )
     sums = np.tril(x).sum(0) + x[2]
     check(plan, x, np.full(3, sums[:2].sum() + sums.sum(), np.float32))
+
+
+def test_a_pipeline_takes_no_stage_for_the_first_zero():
+    text = (
+        "kernel f(X: f32[N], out Y: f32[N]):\n    for i in range(1, N):\n        a = X[i] * X[i - 1]\n        Y[i] += a"
+    )
+    x = numbers(9)
+    check(build(text, "pipeline(i, [0, 1])"), x, np.r_[np.float32(0), x[1:] * x[:-1]], N=9)

@@ -39,6 +39,7 @@ def test_a_loop_over_pairs_becomes_two_sums(target):
         (("X[i] * X[j]", "X[i] * Y[j]"), "duplicate(j)", "both copies would depend on Y"),
         (("Y[j] -=", "Y[j] ="), "duplicate(j)", "both copies would depend on Y"),
         (("Y[j] -=", "Y[i] -="), "duplicate(j)", "one that does not"),
+        (("for j", "a = Y[i]\n        for j"), "absorb(j)", "only set variables that it leaves alone"),
         (("Y[j] -=", "Y[j] ="), "subtotal(j)", "does not update one element"),
     ],
 )
@@ -74,6 +75,18 @@ kernel f(X: f32[A], out Y: f32[N, N]):
 """,
         {"A": 360, "N": 1024},
         {"X": numbers(5), "sizes": {"N": 7}},
+    ),
+    "variables between the loops": (
+        """
+kernel f(X: f32[A, 2], out Y: f32[N, N]):
+    for a in range(A):
+        for y in range(N):
+            dy = (y - X[a, 0]) * (y - X[a, 1])
+            for x in range(N):
+                Y[y, x] += dy * x
+""",
+        {"A": 20_000, "N": 1024},
+        {"X": numbers(5, 2), "sizes": {"N": 7}},
     ),
     "a scatter of patches": (
         """
@@ -185,6 +198,9 @@ def test_stencils_on_an_interior_are_fused_and_clear_only_the_border(target):
         ("Y[i] = X[i] / sqrt(X[0])", {"rough_div", "rough_sqrt"}),
         ("Y[i] = i32(exp(X[i] / X[0]))", {"rough_div"}),
         ("Y[i] = i32(X[i] / X[0] + 1)", set()),
+        ("Y[i] = acos(X[i] / X[0])", set()),
+        ("a = X[i] / 3 - X[0]; Y[i] = sqrt(a)", {"rough_sqrt"}),
+        ("Y[i] = log((X[i] / 3 - X[0]) ** 2)", {"rough_div"}),
         ("Y[i] = bitcast(bitcast(X[i] / X[0], u32) & 0xFF800000, f32)", set()),
         ("Y[i] = sqrt(X[i]); Y[i] = floor(Y[i])", set()),
         ("a = X[i] / 3; b = a * 2; Y[i] = sqrt(X[i]) if b < 1 else 0", {"rough_sqrt"}),

@@ -25,7 +25,6 @@ from .dependence import conflicts
 from .fills import is_scratch_of
 
 LARGEST_FORWARDED = 40  # nodes
-CHEAP = {"add", "sub", "mul", "div", "neg", "abs", "min", "max", "cast"}  # for a driver to hoist again
 LARGEST_MOVED = 1024  # elements
 
 
@@ -70,22 +69,12 @@ def _lasts(store: Store, rest: Body) -> bool:
 def _hoisted_read(store: Store, body: Body, written: Collection[Buffer]) -> bool:
     nodes = list(subexpressions(store.value))
     read = [node for node in nodes if isinstance(node, Load)]
-    operators = {node.op for node in nodes if isinstance(node, Op)}
-    if not read or any(not load.indices or load.buffer in written for load in read):
+    cheap = len(read) == 1 and all(node.op in ("add", "sub", "mul", "cast") for node in nodes if isinstance(node, Op))
+    if not (cheap and read[0].indices) or read[0].buffer in written:
         return False
     found = accesses_to(store.target.buffer, body)  # one is made in every case, so a bad index is still met
-    between = isinstance(body[-1], For) and all(_is_a_variable(stmt) for stmt in body[:-1])  # of two loops
-    direct = all(is_static(index) for load in read for index in load.indices)  # an empty loop would check no gather
-    if between and direct and operators <= CHEAP and len(nodes) <= 2 * LARGEST_FORWARDED:
-        return any(not a.write and len(a.loops) == len(a.path) for a in found)
-    if len(read) > 1 or not operators <= {"add", "sub", "mul", "cast"}:
-        return False
     narrow = read[0].dtype.bits < 32 and len(nodes) - len(list(subexpressions(read[0]))) <= 1  # for a matrix unit
     return any((narrow or a.loops or isinstance(a.stmt, For)) and len(a.loops) == len(a.path) for a in found)
-
-
-def _is_a_variable(stmt: Stmt) -> bool:
-    return isinstance(stmt, Alloc) or (isinstance(stmt, Store) and not stmt.target.indices)
 
 
 def privatise_variables(body: Body, facts: Facts) -> Body:

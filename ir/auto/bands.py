@@ -6,14 +6,15 @@ from itertools import pairwise, takewhile
 
 from ..analysis.accesses import accesses, accesses_to
 from ..analysis.reductions import reduction_in
+from ..directives.absorb import prelude
 from ..directives.subtotal import steady_update
 from ..limits import LARGEST_FACTOR
 from ..linear import linear
 from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Store, Var
-from ..walk import declared, expressions, is_static, loops, uses, writes
+from ..walk import declared, expressions, is_static, loops, subexpressions, uses, writes
 from .arrange import Arrangement, Move, fused
 from .gpu_rows import LARGEST_BINS
-from .nest import Nest, chain
+from .nest import COSTS, Nest, chain
 from .script import Script
 from .search import power_below
 
@@ -58,6 +59,14 @@ class Bands:
             elif not loop.independent and self._is_long(loop) and any(map(self._is_long, loops(loop.body))):
                 alone = self.sizes.runs(around) < 8 * self.target.units and self.target.kind == "gpu"
                 yield Move("distribute", (loop.var,), frees=2, grows=alone and self.arranged.kind(loop) != "ordered")
+
+    def preludes(self) -> Iterator[Move]:
+        """Cheap variables between two loops go inside, and the driver's compiler takes them out again."""
+        for loop, around in self.arranged.free_loops():
+            if around and loop.independent and around[-1].body[-1] is loop and (found := prelude(around[-1].body)):
+                parts = (part for value in found.values() for part in subexpressions(value))
+                if all(COSTS.get(part.op, 1) <= COSTS["div"] for part in parts if isinstance(part, Op)):
+                    yield Move("absorb", (loop.var,))
 
     def crossings(self) -> Iterator[Move]:
         """Where results lie along each of two nested loops, neither is free until each result has a nest of its own."""

@@ -144,7 +144,8 @@ class GpuRows(Rows):
     def _fills(self) -> list[Sweep]:
         """The loops that clear a row."""
         found = (x for x in self.nest.body if isinstance(x, For) and not x.span and not any(loops(x.body)))
-        return [Sweep([x], LoopClass(), self.longest) for x in found if self.nest.exact(x) == self.longest]
+        plain = not any(sweep.found.scans for sweep in self.sweeps)  # a scan deals its elements in another way
+        return [Sweep([x], LoopClass(), self.longest) for x in found if plain and self.nest.exact(x) == self.longest]
 
     def _bins(self, sweep: Sweep) -> list[Buffer]:
         sizes = {buffer: self.nest.slice_bytes(buffer) for buffer in sweep.found.scatters}

@@ -17,6 +17,7 @@ from ..schedule import Argument, Directive, Name, Tune
 from ..simplify import remove_dead, without
 from ..target import Target
 from ..walk import loops, uses
+from .absorb import absorb
 from .alternate import alternate
 from .bind import AXES, check_axes, mark
 from .claim import claim
@@ -45,6 +46,7 @@ USAGE = {
     "fuse": "f = fuse(i, j)",
     "reorder": "reorder(a, b, c)",
     "distribute": "distribute(i)",
+    "absorb": "absorb(j)",
     "duplicate": "duplicate(j)",
     "subtotal": "subtotal(k)",
     "merge": "merge(i, j)",
@@ -64,7 +66,7 @@ USAGE = {
     "tensorize": "tensorize(ii, ji, ki)",
 }
 # While only these have run, zeros are still implicit.
-ARRANGING = ("reorder", "distribute", "duplicate", "subtotal", "merge", "skew", "pack", "alternate")
+ARRANGING = ("reorder", "distribute", "absorb", "duplicate", "subtotal", "merge", "skew", "pack", "alternate")
 
 
 @dataclass
@@ -160,6 +162,12 @@ class Scheduling:
             case "distribute", [Name() as loop], 0:
                 self._change(self.loops(loop), self._distribute)
                 self.body = mark_independent(self.body, self.facts)
+            case "absorb", [Name() as loop], 0:
+                if (absorbed := absorb(self.body, self.facts, self.loops(loop))) == self.body:
+                    raise Refusal(
+                        f"{loop} must end a body whose other statements only set variables that it leaves alone"
+                    )
+                self.body = mark_independent(absorbed, self.facts)
             case "duplicate", [Name() as loop], 0:
                 chosen = self.loops(loop)
                 self._require_arranging(directive)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..analysis.accesses import accesses_to, among, map_loops, nest, scratch_only_in
 from ..analysis.dependence import conflicts
-from ..build import guarded, maximum
+from ..build import guarded, maximum, zero
 from ..facts import Facts, size_of
 from ..nodes import ZERO, Alloc, Body, Buffer, Const, For, Load, Stmt, Store, Var
 from ..simplify import from_zero, simplify_body
@@ -38,12 +38,24 @@ def pipeline(
                 return ahead
             levels = [0 if copy else max(stages - 1, 1) for copy in copying]
         else:
-            levels = list(stages)
+            levels = _with_zeros(loop, stages)
         phases, buffers = _in_phases(loop, here, levels, scratch_only_in(loop.var, body), stages != 1)
         rotated.update(buffers)
         return phases
 
     return rebuffer(map_loops(body, facts, among(chosen), change), rotated)
+
+
+def _with_zeros(loop: For, stages: Sequence[int]) -> list[int]:
+    """A first zero that nobody wrote takes the stage of the statement after it."""
+    work = [stmt for stmt in loop.body if not isinstance(stmt, Alloc)]
+    zeros = (
+        isinstance(s, Store) and s.target.indices and s.value == zero(s.value.dtype) and not s.target.span for s in work
+    )
+    written = [not found for found in zeros]
+    if sum(written) != len(stages):
+        return list(stages)
+    return [stages[min(sum(written[:n]), len(stages) - 1)] for n in range(len(work))]
 
 
 def _copying(loop: For, copies: Collection[str]) -> list[bool]:
