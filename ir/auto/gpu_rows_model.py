@@ -85,5 +85,6 @@ class RowsModel:
             cache += (nest.traffic(ref) > NEAR) * tiles / layout.rows * touched * max(ref.bytes, 32 / run)
         warps = tiles * ceil(layout.lanes * layout.rows / WARP) / layout.rows
         waiting = 0 if layout.blocks else WAIT * turns / len(paths or [0]) / 4
-        compute = busiest(issue / 4, loading) * warps / min(units, tiles / layout.rows if not layout.blocks else units)
+        blocks = layout.blocks or tiles / layout.rows
+        compute = busiest(issue / 4, loading) * warps / blocks * ceil(blocks / units)
         return busiest(compute, waiting, cache / CACHE_RATE / units, nest.bytes / MEMORY_RATE / units)
