@@ -282,3 +282,20 @@ kernel f(X: f32[N], at: i32[N], count: i32[N], out Y: f32[N]):
 """
     with pytest.raises(tkc.BoundsError):
         tkc.parse(text).f.on("interp")(numbers(2), np.int32([0, 9]), np.int32([1, 0]))
+
+
+RAGGED = """
+kernel f(Q: f32[8, 32], X: f32[N, T, 32], length: i32[N], out Y: f32[N, 8]):
+    for n, q in grid(N, 8):
+        for t in range(length[n]):
+            dot = 0.0
+            for d in range(32):
+                dot += Q[q, d] * X[n, t, d]
+            Y[n, q] = max(Y[n, q], dot)
+"""
+
+
+def test_rows_of_one_ragged_length_share_a_block():
+    compiled = build(RAGGED, N=6000, T=180)
+    assert compiled.plan.functions[-1].threads > 8
+    check(RAGGED, compiled, Q=numbers(8, 32), X=numbers(3, 5, 32), length=np.int32([5, 0, 2]))

@@ -37,7 +37,7 @@ class GpuRows(Rows):
         """With the register tile that pays best, and now and then without it."""
         plain = self._layouts_with({})
         best = next(self._layouts_with({}))
-        for loop in self.nest.axes if self._takes_tiles else ():
+        for loop in (loop for loop in self.nest.axes if self._takes_tiles and loop.var not in self.nest.irregular):
             whole = [extent] if 1 < (extent := self.nest.exact(loop) or 0) <= 8 else [2, 4, 8]
             trials = ({**best.cells, loop.var: n} for n in whole if n <= self.nest.trips(loop))
             tiled = [next(self._layouts_with(cells)) for cells in trials if prod(cells.values()) <= MOST_CELLS]
@@ -49,7 +49,7 @@ class GpuRows(Rows):
     @property
     def _takes_tiles(self) -> bool:
         sums = all(sweep.found.kind == "reduction" for sweep in self.sweeps)
-        return len(self.sweeps) == 1 and sums and self.nest.regular and all(map(self.outermost, self.sweeps))
+        return len(self.sweeps) == 1 and sums and (self._ragged or self.nest.regular) and self._together
 
     def _layouts_with(self, cells: dict[Var, int]) -> Iterator[Layout]:
         vector = max(self._width(sweep) for sweep in self.sweeps) if self.sweeps else 1
@@ -101,7 +101,14 @@ class GpuRows(Rows):
         paths = [(*path, stmt) for stmt, path in placed(nest.body) if id(stmt) in firsts]
         steps = (step for path in paths for step in path if not isinstance(step, Expr))
         alike = all(isinstance(x, For) and nest.sizes.is_fixed(x) and not breaks(x.body) for x in steps)
-        return alike or list(map(len, paths)) == [1]
+        return alike or list(map(len, paths)) == [1] or self._ragged
+
+    @property
+    def _ragged(self) -> bool:
+        """Whether data decides how long loops run, but alike for all the rows of a block."""
+        nest = self.nest
+        steady = nest.irregular and nest.axes[0].var not in nest.irregular
+        return bool(steady) and (nest.exact(nest.axes[0]) or 0).bit_count() == 1
 
     def _width(self, sweep: Sweep) -> int:
         """Sweeps of one length take one width, so that each thread meets the same elements in all of them."""
@@ -167,7 +174,7 @@ class GpuRows(Rows):
             return Layout(lanes, 1, depth, turned, units * depth * area * 512 // max(lanes, threads), [], cells)
         across = ceil(nest.trips(axis := nest.axes[0].var) / cells.get(axis, 1)) if nest.axes else 1
         rows = max(min(threads // lanes, across), 1) if self._together else 1
-        return Layout(lanes, rows, depth, turned, 0, [] if cells else self._held(lanes), cells)
+        return Layout(lanes, rows, depth, turned, 0, self._held(lanes // area), cells)
 
     def _write(self, layout: Layout, script: Script) -> None:
         axes = [loop.var for loop in self.nest.axes[::-1]]
