@@ -101,7 +101,7 @@ class CpuTiles:
             count: float = ref.footprint({**vectors, **inner.unrolled})[0]
             count += (
                 ref.count * prod(n for v, n in {**vectors, **inner.unrolled}.items() if ref.strides.get(v)) - count
-            ) * cut
+            ) * (1 if ref.windowed and stride not in (0, 1) else cut)  # no two gathers share a load
             each = 1 if packed or not stride else self._load_cost(ref)
             loading += inner.repeats(ref) * count * each
             if inner.streams(ref):
