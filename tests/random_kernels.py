@@ -1,6 +1,7 @@
 """Draws kernels as text. Values are small integers, so that sums are exact in any order and ties are common."""
 
 from contextlib import contextmanager
+from random import Random
 from typing import NamedTuple
 
 TABLE = 5  # the elements of a tensor that is indexed by data
@@ -19,6 +20,9 @@ class Tensor(NamedTuple):
 class Writer:
     def __init__(self, random):
         self.random, self.pick = random, random.choice
+        self.wider = (
+            Random(str(random.getstate())).random() > 0.84
+        )  # drawn aside, so that other seeds keep their kernels
         self.type = self.pick(["f32", "f32", "i32"])
         self.params, self.lines, self.depth = {}, [], 1
         self.readable, self.variables, self.count = [], [], 0
@@ -189,7 +193,7 @@ class Writer:
     def statements(self, loops):
         kinds = [self.store] * 2 + [self.reduction] * 3 + [self.contraction] * 3 + [self.scratch] * 2
         kinds += [self.arg_min, self.scan, self.compaction, self.scatter, self.search, self.recurrence, self.stepping]
-        kinds += [self.crossing, self.interior, self.revisiting]
+        kinds += [self.crossing, self.interior, self.revisiting] * 4 * self.wider
         for _ in range(self.pick([1, 1, 1, 1, 2])):
             if len(loops) < 2 and self.chance(0.6) and len(self.lines) < 12:
                 with self.loop(loops) as inner, self.perhaps_guarded(inner, 0.1):
@@ -198,7 +202,7 @@ class Writer:
                 self.pick(kinds)(loops)
 
     def store(self, loops):
-        if self.chance(0.15):
+        if self.wider and self.chance(0.3):
             self.line(f"{(name := self.name('a'))} = {self.value(loops)}")
             self.variables.append(name)
         with self.loop(loops) as inner:

@@ -99,15 +99,18 @@ class Author:
         """One of the directives that change which loops there are."""
         tops = [self.name(stmt.var) for stmt in self.state.body if isinstance(stmt, For)]
         names = [self.name(loop.var) for loop in self.chain()]
-        match self.pick(["merge", "skew", "claim", "segments", "absorb", "duplicate", "subtotal"]):
+        match self.pick(["merge", "skew", "claim", "segments"]):
             case "merge" if tops[1:]:
                 self.add("merge", *self.pick(list(pairwise(tops))))
             case "skew" if names[1:]:
                 self.add("skew", *self.pick(list(combinations(names, 2))), self.pick([1, 2]))
             case "claim" | "segments" as directive if names:
                 self.add(directive, self.pick(names))
-            case "absorb" | "duplicate" | "subtotal" as directive if names:
-                self.add(directive, self.pick(names[-2:]))
+
+    def rework(self):
+        """One of the directives that change a loop's variables and results."""
+        if names := [self.name(loop.var) for loop in self.chain()]:
+            self.add(self.pick(["absorb", "duplicate", "subtotal"]), self.pick(names[-2:]))
 
     def merge(self):
         """Two loops in a row with one range, at any depth. Few kernels have them until a loop is distributed."""
@@ -161,10 +164,12 @@ class Author:
 
 def draw_schedule(random, kernel, target):
     author = Author(aside := Random(str(random.getstate())), kernel, target)  # so that other draws stay as they are
-    if (lot := aside.random()) < 0.26:
+    if (lot := aside.random()) < 0.2:
         author.restructure()
-    elif lot < 0.3:
+    elif lot < 0.24:
         author.merge()
+    elif lot > 0.8:
+        author.rework()
     author.random, author.pick = random, random.choice
     if author.scratch and author.chance(0.4) and (chain := author.chain()):
         author.add("alternate", author.name(random.choice(chain[:2]).var), 1 + len(kernel.params) % 2)
