@@ -107,7 +107,7 @@ class GpuRows(Rows):
     def _ragged(self) -> bool:
         """Whether data decides how long loops run, but alike for all the rows of a block."""
         nest = self.nest
-        steady = nest.irregular and nest.axes[0].var not in nest.irregular
+        steady = nest.band and nest.irregular and nest.axes[0].var not in nest.irregular
         return bool(steady) and (nest.exact(nest.axes[0]) or 0).bit_count() == 1
 
     def _width(self, sweep: Sweep) -> int:
