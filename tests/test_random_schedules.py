@@ -15,6 +15,8 @@ def test_a_device_gives_the_same(device):
     assert sum(Case(seed, device).check() == "accepted" for seed in range(1000, 1000 + count * 3, 3)) >= count // 2
 
 
-@pytest.mark.parametrize("seed", [2477, 4208, 5512, 5843, 6469, 8184, 8683, 9857, 72091, 72599, 301336])
+@pytest.mark.parametrize(
+    "seed", [2477, 4208, 5512, 5843, 6469, 8184, 8683, 9857, 72091, 72599, 301336, 301645, 301991, 302371]
+)
 def test_rare_cases(seed):
     assert Case(seed).check() == "accepted"

@@ -95,7 +95,7 @@ class Bands:
                     pair = [x for x in (*around, loop) if x.var in steps]
                     if len(pair) == 2 and not pair[0].independent and all(map(self.sizes.is_fixed, pair)):
                         long, short = sorted((x.var for x in pair), key=lambda v: (-steps[v], -self.sizes.trips[v]))
-                        if steps[short] == 1:
+                        if steps[short] == 1 and self.sizes.trips[short] > steps[long]:  # or none overlap
                             yield Move("skew", (long, short), write=partial(_gather, long, short, steps[long]))
 
     def _sorting(self, nested: list[For], around: list[For]) -> Iterator[Move]:

@@ -170,14 +170,13 @@ def _independent(path: Path) -> Path:
 
 def _combining(path: Path, reduction: Reduction) -> Path:
     """The loops of a combine, in order where two of their iterations may meet in one element."""
-    return tuple(
-        replace(step, kind="serial")
-        if isinstance(step, For) and not step.independent and not any(step.var is i for i in reduction.cells[0].indices)
-        else replace(step, independent=True)
-        if isinstance(step, For)
-        else step
-        for step in path
-    )
+    cell = reduction.cells[0]
+
+    def settled(loop: For) -> For:
+        apart = loop.var in cell.indices or (loop.independent and loop.var in cell.free)  # not only by a guard
+        return replace(loop, independent=apart, kind=loop.kind if apart else "serial")
+
+    return tuple(settled(step) if isinstance(step, For) else step for step in path)
 
 
 def _combine(loop: For, reduction: Reduction, parts: list[Load], visited: Path, facts: Facts, target: Target) -> Body:
