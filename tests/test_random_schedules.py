@@ -16,7 +16,7 @@ def test_a_device_gives_the_same(device):
 
 
 @pytest.mark.parametrize(
-    "seed", [2477, 4208, 5512, 5843, 6469, 8184, 8683, 9857, 72091, 72599, 301336, 301645, 301991, 302371]
+    "seed", [2477, 4208, 5512, 5843, 6469, 8184, 8683, 9857, 72091, 72599, 301336, 301645, 301991, 302371, 402541]
 )
 def test_rare_cases(seed):
     assert Case(seed).check() == "accepted"

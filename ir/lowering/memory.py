@@ -12,7 +12,7 @@ from ..build import loop_over
 from ..directives.bind import is_block
 from ..directives.distribute import largest_extent
 from ..directives.refusal import Refusal
-from ..facts import Facts, size_of
+from ..facts import Facts, loops_on, size_of
 from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Scope, Var
 from ..plan import Atomic
 from ..target import Target
@@ -43,6 +43,11 @@ def assign_memory(body: Body, facts: Facts, threads: Threads, target: Target) ->
         public |= demoted
 
     blocks = list(filter(is_block, facts.loops))
+    lanes = {
+        s.buffer: [x for x in loops_on(path) if x.kind == "vectorize"]
+        for s, path in placed(body)
+        if isinstance(s, Alloc)
+    }
     moved: dict[Buffer, tuple[Buffer, tuple[Expr, ...], list[int]]] = {}
     for buffer, outer in around.items():
         kept = [n for n in range(len(buffer.shape)) if n not in (owned.get(buffer) or ())]
@@ -51,7 +56,7 @@ def assign_memory(body: Body, facts: Facts, threads: Threads, target: Target) ->
         extra = outer if buffer in public else []
         size = size_of((*(loop.stop for loop in extra), *shape))
         if size is None or (scope == "shared" != buffer.scope and size * buffer.dtype.bytes > target.shared_bytes // 2):
-            scope, extra = "global", blocks + outer
+            scope, extra = "global", blocks + outer + lanes[buffer]
         extents = tuple(largest_extent(loop, facts) for loop in extra)
         new = replace(buffer, shape=extents + shape, scope=scope)
         moved[buffer] = new, tuple(loop.var - loop.start if is_block(loop) else loop.var for loop in extra), kept
