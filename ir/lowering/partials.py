@@ -63,7 +63,8 @@ def privatise(body: Body, facts: Facts, target: Target) -> Body:
     body = map_loops(transform(body, lambda stmt: (replace(stmt),)), facts, pending, record)  # no statement is shared
     while classes:
         var = next(iter(classes))  # the innermost
-        loop, path = next((stmt, path) for stmt, path in placed(body) if isinstance(stmt, For) and stmt.var is var)
+        copies = [(stmt, path) for stmt, path in placed(body) if isinstance(stmt, For) and stmt.var is var]
+        loop, path = max(copies, key=lambda copy: pending(copy[0]))  # others clear or combine an inner loop's partials
         found = classes.pop(var)
         root = _root(loop, path, found)
         outside = path[: next((n for n, step in enumerate(path) if step is root), len(path))]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..analysis.classes import reductions_of, totals_only
 from ..analysis.reductions import Reduction
-from ..build import all_of, any_of, binary, cast, guarded, loop_over, negate, select, variable, zero
+from ..build import all_of, any_of, binary, cast, guarded, loop_over, negate, select, variable, within, zero
 from ..directives.bind import is_block, thread_axes
 from ..directives.refusal import Refusal
 from ..directives.split import strip
@@ -58,10 +58,12 @@ def scan(
             summing += (Store(part, own[()]),)
             step = Store(before, total[()]), *update.merge([total[()]], [part])
             between += resolve(replace(loop, body=step, independent=False))
-        current, resume = variable(carry.name, binary(update.op, update.cells[0], before))
+        exists = simplify(within(update.cells[0].indices, carry.shape), facts)  # a guard inside may see to it
+        earlier = select(exists, update.cells[0], update.identity[0])
+        current, resume = variable(carry.name, binary(update.op, earlier, before))
         running = (*resume, *_renamed(running, carry, current))
         setup += (*storage, *declaration)
-        after += guarded([loop.stop > 0] * chained, update.merge(update.cells, [total[()]]))
+        after += guarded([exists, *[loop.stop > 0] * chained], update.merge(update.cells, [total[()]]))
     summing, running = inner(summing), inner(running)
     if chained:
         return (*setup, replace(loop, body=summing + between + running), *after)
