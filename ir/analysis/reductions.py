@@ -9,7 +9,7 @@ from ..build import all_of, any_of, binary, cast, conjuncts, zero
 from ..nodes import FALSE, TRUE, Body, Const, Expr, If, Load, Op, Stmt, Store
 from ..plan import Atomic
 from ..types import BOOL, DType
-from ..walk import is_static
+from ..walk import is_static, loads
 
 COMMUTATIVE = ("add", "mul", "min", "max", "fmin", "fmax", "bitand", "bitor", "bitxor", "and", "or")
 
@@ -116,6 +116,8 @@ def _update(store: Store) -> Update | None:
     operand = _operand(value, cast(cell, value.dtype), op) if op in COMMUTATIVE else None
     if operand is None or cell.buffer in operand.free or (cell.dtype == BOOL and value.dtype != BOOL):
         return None
+    if op in ("and", "or") and any(load.checked for load in loads(value.args[1])):
+        return None  # the running value decides whether a bad index is met
     widened = isinstance(operand, Op) and operand.op == "cast" and operand.args[0].dtype == cell.dtype
     if value.dtype != cell.dtype and not cell.dtype.is_float and op in ("min", "max") and not widened:
         return None  # wrapping breaks the order
