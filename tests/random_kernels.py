@@ -20,9 +20,8 @@ class Tensor(NamedTuple):
 class Writer:
     def __init__(self, random):
         self.random, self.pick = random, random.choice
-        self.wider = (
-            Random(str(random.getstate())).random() > 0.84
-        )  # drawn aside, so that other seeds keep their kernels
+        aside = Random(str(random.getstate()))  # so that other seeds keep their kernels
+        self.wider = aside.random() > 0.84
         self.type = self.pick(["f32", "f32", "i32"])
         self.params, self.lines, self.depth = {}, [], 1
         self.readable, self.variables, self.count = [], [], 0

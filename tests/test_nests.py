@@ -301,10 +301,11 @@ def test_rows_of_one_ragged_length_share_a_block():
     check(RAGGED, compiled, Q=numbers(8, 32), X=numbers(3, 5, 32), length=np.int32([5, 0, 2]))
 
 
-def test_a_bad_index_behind_a_raised_flag_is_not_met():
-    text = """
+@pytest.mark.parametrize("value", ["Y or X[at[k]] > 0", "(Y or X[at[k]] > 0) or X[0] > 5"])
+def test_a_bad_index_behind_a_raised_flag_is_not_met(value):
+    text = f"""
 kernel f(X: f32[N], at: i32[K], out Y: bool):
     for k in range(K):
-        Y = Y or X[at[k]] > 0
+        Y = {value}
 """
     check(text, build(text, K=1 << 20), X=np.float32([0, 1]), at=np.int32([0, 1] + [9] * 30))

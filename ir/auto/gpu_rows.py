@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from itertools import product as combinations
 from math import ceil, gcd, log2, prod
@@ -46,7 +46,7 @@ class GpuRows(Rows):
             yield layout
             yield from islice(plain, bool(best.cells) and turn % 3 == 0)
 
-    @property
+    @cached_property
     def _takes_tiles(self) -> bool:
         sums = all(sweep.found.kind == "reduction" for sweep in self.sweeps)
         return len(self.sweeps) == 1 and sums and (self._ragged or self.nest.regular) and self._together
@@ -94,7 +94,7 @@ class GpuRows(Rows):
         counts = [n for n in (8, 16, 32) if n <= nest.trips(nest.axes[0])]
         return sorted(counts, key=lambda n: abs(log2(n / spare))) if self._together and spare >= 2 else []
 
-    @property
+    @cached_property
     def _together(self) -> bool:
         """Whether the sweeps of several points can share a block."""
         nest, firsts = self.nest, {id(sweep.loops[0]) for sweep in self.sweeps}

@@ -30,11 +30,8 @@ def assign_memory(body: Body, facts: Facts, threads: Threads, target: Target) ->
         for axis in sorted(threads.axes):
             body = _elect(body, axis, threads, own - public)
         grouped = by_buffer(accesses(body, own.__contains__))
-        around = {
-            s.buffer: [x for x in path if threads.covered(x) and isinstance(x, For)]
-            for s, path in placed(body)
-            if isinstance(s, Alloc)
-        }
+        enclosing = {s.buffer: loops_on(path) for s, path in placed(body) if isinstance(s, Alloc)}
+        around = {buffer: list(filter(threads.covered, outer)) for buffer, outer in enclosing.items()}
         owned = {buffer: _owned_axes(buffer, grouped[buffer], around[buffer], threads) for buffer in own - public}
         if not (
             demoted := {buffer for buffer, axes in owned.items() if axes is None or not _fits(buffer, axes, target)}
@@ -43,11 +40,6 @@ def assign_memory(body: Body, facts: Facts, threads: Threads, target: Target) ->
         public |= demoted
 
     blocks = list(filter(is_block, facts.loops))
-    lanes = {
-        s.buffer: [x for x in loops_on(path) if x.kind == "vectorize"]
-        for s, path in placed(body)
-        if isinstance(s, Alloc)
-    }
     moved: dict[Buffer, tuple[Buffer, tuple[Expr, ...], list[int]]] = {}
     for buffer, outer in around.items():
         kept = [n for n in range(len(buffer.shape)) if n not in (owned.get(buffer) or ())]
@@ -56,7 +48,8 @@ def assign_memory(body: Body, facts: Facts, threads: Threads, target: Target) ->
         extra = outer if buffer in public else []
         size = size_of((*(loop.stop for loop in extra), *shape))
         if size is None or (scope == "shared" != buffer.scope and size * buffer.dtype.bytes > target.shared_bytes // 2):
-            scope, extra = "global", blocks + outer + lanes[buffer]
+            lanes = [loop for loop in enclosing[buffer] if loop.kind == "vectorize"]
+            scope, extra = "global", blocks + outer + lanes
         extents = tuple(largest_extent(loop, facts) for loop in extra)
         new = replace(buffer, shape=extents + shape, scope=scope)
         moved[buffer] = new, tuple(loop.var - loop.start if is_block(loop) else loop.var for loop in extra), kept
