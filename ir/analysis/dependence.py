@@ -29,12 +29,14 @@ class Conflict:
     assumed: bool = False  # there were too many pairs to compare
 
     def _system(self) -> tuple[System, dict[Expr, str], dict[Expr, str]]:
-        system = System(self.facts, writes(self.loop.body))
+        indexing = frozenset(v for v in self.first.load.free | self.second.load.free if isinstance(v, Var))
+        system = System(self.facts, writes(self.loop.body), indexing)
         outer = system.enter(self.facts.path)
         system.exact = not self.assumed
         a, b = (system.enter((self.loop, *access.path), outer) for access in (self.first, self.second))
         for x, y in zip(self.first.load.indices, self.second.load.indices, strict=True):
             system.constraints.append(f"{system.term(x, a)} = {system.term(y, b)}")
+            system.constraints += [f"{system.term(x, a)} >= 0"] * self.first.load.checked  # or it is not made
         system.constraints.append(f"{a[self.loop.var]} < {b[self.loop.var]}")
         if self.backward is not None:
             system.constraints.append(f"{a[self.backward]} > {b[self.backward]}")

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import TYPE_CHECKING
 
-from ..build import negate
+from ..build import cast, negate
 from ..facts import Facts, Path
 from ..linear import linear
-from ..nodes import Buffer, Const, Expr, For, Op, Var
-from ..types import BOOL, I64
+from ..nodes import ONE, Buffer, Const, Expr, For, Op, Var
+from ..simplify import simplify
+from ..types import BOOL, I32, I64, U32
 from ..walk import breaks, is_static
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class System:
 
     facts: Facts
     changing: Collection[Buffer] | None = None  # buffers whose loads may differ between scopes; None for all
+    indexing: frozenset[Var] = frozenset()  # only masks made of these are worth the cases that they add
     parameters: dict[Expr, str] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
@@ -100,7 +102,25 @@ class System:
                 return name
             case Op("bitxor", args) if atom.dtype == I64:
                 return self._flipped(self._unknown(atom, names), *(self.term(arg, names) for arg in args))
+            case Op("bitand" | "bitor", (a, b)) if atom.dtype == I64 and atom.free <= self.indexing:
+                return self._masked(atom, a, b, names)
         return self._unknown(atom, names)
+
+    def _masked(self, atom: Op, a: Expr, b: Expr, names: Mapping[Expr, str]) -> str:
+        """`&` and `|` follow from `^`, and a mask of one bit keeps all of itself or nothing."""
+        name, (x, y) = self._unknown(atom, names), (self.term(arg, names) for arg in (a, b))
+        flipped = self._atom(Op("bitxor", (a, b), I64), names)
+        if atom.op == "bitor":
+            self.pairings += [f"2*{name} = {x} + {y} + {flipped}", f"({name} < 0 or ({x} >= 0 and {y} >= 0))"]
+            return name
+        self.pairings.append(f"2*{name} = {x} + {y} - {flipped}")
+        self.pairings += [f"({m} < 0 or {name} = 0 or {name} = {m})" for mask, m in ((a, x), (b, y)) if _one_bit(mask)]
+        if isinstance(a, Op) and a.op == "shr" and b == ONE:  # the same bit, moved down
+            whole, by = a.args[0], _uncast(a.args[1])
+            bit = simplify(cast(Op("shl", (by.like(1), by), by.dtype), I64), self.facts)
+            kept, m = self.term(Op("bitand", (whole, bit), I64), names), self.term(bit, names)
+            self.pairings.append(f"({m} <= 0 or ({name} = 0 and {kept} = 0) or ({name} = 1 and {kept} = {m}))")
+        return name
 
     def _flipped(self, name: str, x: str, y: str) -> str:
         """A mask pairs numbers off: `a ^ m` is `b ^ m` only if `a` is `b`, and is `b` just if `b ^ m` is `a`."""
@@ -190,6 +210,21 @@ class System:
             return value if value.dtype == BOOL else negate(value.equals(0))
 
         return truth(convert(islpy.AstBuild.from_context(islpy.Set.universe(chosen.get_space())).expr_from_set(chosen)))
+
+
+def _uncast(value: Expr) -> Expr:
+    widened = isinstance(value, Op) and value.op == "cast" and value.args[0].dtype in (I32, U32)
+    return value.operands[0] if widened else value
+
+
+def _one_bit(mask: Expr) -> bool:
+    """Or none, as a shift can leave."""
+    match _uncast(mask):
+        case Const(int(value)):
+            return value.bit_count() == 1
+        case Op("shl", (Const() as shifted, _)):
+            return shifted.value > 0 and _one_bit(shifted)
+    return False
 
 
 def too_hard() -> type[Exception]:
