@@ -22,6 +22,7 @@ class Writer:
         self.random, self.pick = random, random.choice
         aside = Random(str(random.getstate()))  # so that other seeds keep their kernels
         self.wider = aside.random() > 0.84
+        self.carrying = aside.random() > 0.9
         self.type = self.pick(["f32", "f32", "i32"])
         self.params, self.lines, self.depth = {}, [], 1
         self.readable, self.variables, self.count = [], [], 0
@@ -193,6 +194,7 @@ class Writer:
         kinds = [self.store] * 2 + [self.reduction] * 3 + [self.contraction] * 3 + [self.scratch] * 2
         kinds += [self.arg_min, self.scan, self.compaction, self.scatter, self.search, self.recurrence, self.stepping]
         kinds += [self.crossing, self.interior, self.revisiting] * 4 * self.wider
+        kinds += [self.carried, self.carried, self.finding, self.masked] * 8 * self.carrying
         for _ in range(self.pick([1, 1, 1, 1, 2])):
             if len(loops) < 2 and self.chance(0.6) and len(self.lines) < 12:
                 with self.loop(loops) as inner, self.perhaps_guarded(inner, 0.1):
@@ -354,6 +356,55 @@ class Writer:
                 self.update(total, inner)
             with self.loop(steps, extent) as inner:
                 self.line(f"{row.replace('@', inner[-1].name)} += {total} + {self.read(inner)}")
+
+    def carried(self, loops):
+        """Variables that a loop sets, updates and reads, each perhaps by way of those before it."""
+        names = [self.variable(loops) for _ in range(self.pick([1, 1, 2, 3]))]
+        with self.nest(loops, [None] * self.pick([1, 1, 1, 2])) as inner:
+            for name in self.random.sample(names, len(names)):
+                known = self.variables[:]
+                self.variables += names[: names.index(name) + self.chance(0.05)] * 3
+                for way in self.random.sample(["read", "set", "update", "select", "choose"], self.pick([1, 2, 2, 3])):
+                    value = self.value(inner, 0)
+                    if way == "update":
+                        self.update(name, inner)
+                    elif way == "read":
+                        self.line(f"{self.result(inner)} = {name}")
+                    elif way == "select":
+                        self.line(f"if {value} {self.pick(['<', '>='])} {name}:", f"    {name} = {value}")
+                    elif way == "choose":
+                        self.line(f"{name} = {value} if {self.pick([f'{value} > {name}', f'{value} > 0'])} else {name}")
+                    else:
+                        with self.perhaps_guarded(inner, 0.6):
+                            self.line(f"{name} = {value}")
+                self.variables = known
+        self.line(*(f"{self.result(loops)} = {name}" for name in names if self.chance(0.7)))
+
+    def finding(self, loops):
+        """A loop that stops at the first of something."""
+        self.line(f"{(label := self.name('at'))} = -1")
+        total = self.variable(loops)
+        with self.loop(loops) as inner:
+            if self.chance(0.4):
+                self.update(total, inner)
+            with self.block(f"if {self.condition(inner)} and {self.value(inner, 0)} > 1"):
+                self.line(f"{label} = {inner[-1].name}", *[f"{total} += 1"] * self.chance(0.3), "break")
+            self.line(*[f"{self.result(inner)} = {self.value(inner)}"] * self.chance(0.4))
+        self.line(f"{self.result(loops, dtype='i64')} = {label}", f"{self.result(loops)} = {total}")
+
+    def masked(self, loops):
+        """Pairs of elements that a bit chooses, which may or may not overlap."""
+        extent = self.pick(self.extents)
+        row = self.result(loops, Loop("@", extent), dtype=self.type)
+        bit = self.pick(["1", "2", "steps", "i64(steps)", "K"])
+        mask = self.pick([f"(1 << {bit})"] * 4 + ["3", "4", "K"])
+        with self.loop(loops, extent) as inner:
+            i = inner[-1].name
+            test = self.pick([f"{i} & {mask} == 0", f"{i} & {mask} != 0", f"{i} >> {bit} & 1 == {self.pick([0, 1])}"])
+            other = f"({i} {self.pick('|^+-')} {mask})"
+            with self.block(f"if {test} and 0 <= {other} < {extent}"):
+                a, b = row.replace("@", i), row.replace("@", other)
+                self.line(f"{a}, {b} = ({b} + 1) % 7, ({a} + {self.value(inner, 0)}) % 7")
 
     def stepping(self, loops):
         """Computes a tensor from itself several times, through a second one."""

@@ -10,7 +10,7 @@ from tkc.ir.directives.bind import AXES
 from tkc.ir.errors import CompileError
 from tkc.ir.nodes import Alloc, Buffer, For
 from tkc.ir.schedule import Directive, Name
-from tkc.ir.walk import declared, loops, uses
+from tkc.ir.walk import breaks, declared, loops, uses
 
 
 class Author:
@@ -112,6 +112,14 @@ class Author:
         if names := [self.name(loop.var) for loop in self.chain()]:
             self.add(self.pick(["absorb", "duplicate", "subtotal"]), self.pick(names[-2:]))
 
+    def unorder(self):
+        """The directives that free a loop of its `break`, and of its variables."""
+        for loop in self.chain()[self.pick([0, 0, 1]) :][:1]:
+            if breaks(loop.body):
+                self.add("seek", self.name(loop.var))
+            if not loop.independent:
+                self.add("relay", self.name(loop.var), self.pick([1, 2, 3, 8]))
+
     def merge(self):
         """Two loops in a row with one range, at any depth. Few kernels have them until a loop is distributed."""
         if chain := self.chain():
@@ -170,6 +178,8 @@ def draw_schedule(random, kernel, target):
         author.merge()
     elif lot > 0.8:
         author.rework()
+    elif lot > 0.6:
+        author.unorder()
     author.random, author.pick = random, random.choice
     if author.scratch and author.chance(0.4) and (chain := author.chain()):
         author.add("alternate", author.name(random.choice(chain[:2]).var), 1 + len(kernel.params) % 2)

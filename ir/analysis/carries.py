@@ -1,32 +1,43 @@
-"""Keeping in a variable the element that a loop carries along, which shows the loop to be a reduction or a scan."""
+"""Rewriting what a loop carries along, to show the loop to be a reduction, a scan or independent."""
 
 from dataclasses import replace
 
-from ..build import guarded, variable, within
+from ..build import guarded, negate, variable, within
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import Body, Expr, For, If, Load, Op, Store
-from ..simplify import holds
+from ..nodes import Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Store
+from ..simplify import holds, remove_dead, renew_buffers
 from ..walk import (
     breaks,
+    by_name,
     declared,
+    evaluated,
     is_static,
     loads,
+    reads,
+    rebuffer,
     redirect,
     replace_loads,
     replace_statement,
     rewrite,
     substitute,
+    substitute_in,
+    transform,
     with_operands,
     writes,
 )
 from .accesses import Access, accesses_to, map_loops
+from .classes import classify, needed_for
 from .polyhedra import System, too_hard
 from .reductions import reduction_in
+from .variables import starts_read
+
+LARGEST_REPEATED = 24  # nodes
 
 
 def carry_in_variables(body: Body, facts: Facts) -> Body:
     def change(loop: For, here: Facts) -> Body:
+        loop = replace(loop, body=transform(loop.body, lambda stmt: (_guarding(stmt, loop),)))
         for store in (
             s for s in loop.body if isinstance(s, Store) and s.target.indices and s.target.buffer in s.value.free
         ):
@@ -38,9 +49,19 @@ def carry_in_variables(body: Body, facts: Facts) -> Body:
                 carry = _running if loop.var in store.target.free else _summing
                 if carried := carry(loop, here, store, found):
                     return carried
-        return next(filter(None, (_leading(loop, stmt) for stmt in loop.body if isinstance(stmt, If))), (loop,))
+        leading = (_leading(loop, stmt) for stmt in loop.body if isinstance(stmt, If))
+        return next(filter(None, leading), None) or _delaying(loop, here) or (loop,)
 
     return map_loops(body, facts, lambda loop: loop.kind == "serial" and not breaks(loop.body), change)
+
+
+def _guarding(stmt: Stmt, loop: For) -> Stmt:
+    """`best = x if x > best else best` as an `if` statement."""
+    match stmt:
+        case Store(cell, Op("select", (test, yes, no))) if loop.var not in cell.free and not cell.checked:
+            if cell in (yes, no):
+                return If(test, (Store(cell, yes),)) if no == cell else If(negate(test), (Store(cell, no),))
+    return stmt
 
 
 def _summing(loop: For, facts: Facts, store: Store, found: list[Access]) -> Body | None:
@@ -87,6 +108,25 @@ def _leading(loop: For, test: If) -> Body | None:
                 body = replace_statement(loop.body, test, (If(condition, (Store(top[()], new), store)),))
                 return guarded([loop.start < loop.stop], (*setup, replace(loop, body=body)))
     return None
+
+
+def _delaying(loop: For, facts: Facts) -> Body | None:
+    """`previous = x[i]`, which the next iteration can work out for itself."""
+    copies, early, late = dict[Buffer, Buffer](), list[Stmt](), list[Stmt]()
+    outside = writes(loop.body) - declared(loop.body)
+    for carry in by_name(b for b in outside if not b.shape and starts_read(b, loop.body)):
+        cut = needed_for(loop.body, {carry})
+        nodes, straight = list(evaluated(cut)), all(isinstance(stmt, Alloc | Store) for stmt in cut)
+        checked = any(isinstance(node, Load) and node.checked for node in nodes)
+        if straight and not checked and len(nodes) <= LARGEST_REPEATED and outside.isdisjoint(reads(cut)):
+            copies[carry], setup = variable(carry.name, carry[()])
+            before, last = (renew_buffers(substitute_in(cut, {loop.var: x - 1})) for x in (loop.var, loop.stop))
+            early += (*setup, If(loop.start < loop.var, rebuffer(before, copies)))
+            late += last
+    if not copies or not is_static(loop.stop - loop.start):
+        return None
+    freed = replace(loop, body=remove_dead((*early, *rebuffer(loop.body, copies))))
+    return None if classify(freed, facts).ordered else (freed, If(loop.start < loop.stop, tuple(late)))
 
 
 def _unchecked(value: Expr) -> Expr:

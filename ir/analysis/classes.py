@@ -139,12 +139,18 @@ def _one_cell(body: Body, buffer: Buffer) -> bool:
     return all(a.load == found[0].load and a.load.free.isdisjoint(loop.var for loop in a.loops) for a in found)
 
 
+def needed_for(body: Body, wanted: set[Buffer]) -> Body:
+    """A loop's body cut down to what gives some buffers their values, in this iteration or a later one."""
+    others = writes(body) - declared(body) - wanted
+    cut = remove_dead(without(body, others))
+    return needed_for(body, wanted | more) if (more := others & reads(cut)) else cut
+
+
 def totals_only(body: Body, carries: set[Buffer]) -> Body | None:
     """The body cut down to its updates of `carries`, unless they depend on what the loop writes."""
-    outside = writes(body) - declared(body)
-    cut = remove_dead(without(body, outside - carries))
+    cut = needed_for(body, carries)
     alone = all(reductions_of(cut, carry).alone for carry in carries)
-    return cut if alone and reads(cut).isdisjoint(outside - carries) else None
+    return cut if alone and writes(cut) - declared(cut) <= carries else None
 
 
 def _appends(loop: For, buffer: Buffer, result: LoopClass) -> bool:

@@ -35,7 +35,7 @@ def forward_variables(body: Body) -> Body:
     def visit(stmts: Body, values: dict[Buffer, Expr], top: bool) -> Body:
         values, here, result = dict(values), set(), list[Stmt]()
         for n, stmt in enumerate(stmts):
-            if isinstance(stmt, Alloc) and not (stmt.zeroed and _starts_read(stmt.buffer, stmts[n + 1 :])):
+            if isinstance(stmt, Alloc) and not (stmt.zeroed and starts_read(stmt.buffer, stmts[n + 1 :])):
                 here.add(stmt.buffer)
             stmt = map_own(stmt, lambda expr: replace_loads(expr, values, lambda load: values[load.buffer]))
             result.append(map_bodies(stmt, lambda inner: visit(inner, values, False)))
@@ -52,7 +52,7 @@ def forward_variables(body: Body) -> Body:
     return visit(body, {}, True)
 
 
-def _starts_read(buffer: Buffer, rest: Body) -> bool:
+def starts_read(buffer: Buffer, rest: Body) -> bool:
     """Whether the first statement to use a buffer reads it, and so may see its zeros."""
     return buffer in reads(next(([stmt] for stmt in rest if buffer in uses((stmt,))), []))
 

@@ -37,6 +37,7 @@ class Move:
     frees: int = 0  # it must leave an independent loop among this many outermost ones of a nest that it changes
     grows: bool = False  # it may turn a loop's variables into arrays
     write: Option | None = field(default=None, compare=False)  # where it takes more than that one directive
+    unorders: bool = False  # what becomes of its loop must need no order
 
 
 @dataclass
@@ -61,6 +62,9 @@ class Arrangement:
             loop for loop in loops(trial.body) if loop.span and (loop.var not in known or loop.var is move.arguments[0])
         ]
         if move.frees and not any(x.independent for loop in changed for x in chain(loop)[: move.frees]):
+            return False
+        heir = next((x for x in changed if any(y.var is move.arguments[0] for y in loops([x]))), None)
+        if move.unorders and heir and replace(self, state=trial).kind(heir) == "ordered":
             return False
         grown = [buffer for buffer in declared(trial.body) - declared(self.state.body) if buffer.shape]
         if grown and not (move.grows and all(map(self._affordable, grown))):

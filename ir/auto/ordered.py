@@ -5,16 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
+from ..analysis.dependence import conflicts
 from ..directives.settle import is_exponent
 from ..nodes import Body, For, Var
 from ..target import Target
-from ..walk import expressions, is_static, loops, reads, writes
+from ..walk import breaks, expressions, is_static, loops, reads, writes
 from .arrange import Arrangement, Move, fused
 from .nest import Nest
 from .script import Script
+from .search import power_below
 
 LONG_STEP = 1 << 24  # statements, beside which a launch is not felt
 LARGE_OPERAND = 64 << 10  # bytes
+LONG_CHAIN = 8192  # statements in a row, which take a thread longer than a few more launches
+RELAYED = 256  # statements in one part of a relay
 TILE = 32  # of a wavefront that is too wide for one block
 
 
@@ -43,6 +47,30 @@ class Ordered:
             blind = writes(loop.body) - reads(loop.body) and arranged.sizes.trips[loop.var] >= 256
             if target.kind == "gpu" and blind and arranged.kind(loop) == "ordered":
                 yield Move("claim", (loop.var,), frees=1, grows=True)
+
+    def relays(self) -> Iterator[Move]:
+        """A long loop that only a `break` or its variables keep in order is shared out, by passes that go before it."""
+        arranged, sizes, target = self.arranged, self.arranged.sizes, self.arranged.state.target
+        for loop, around in arranged.free_loops() if target.kind == "gpu" else ():
+            points, work = sizes.runs(x for x in around if x.independent), sizes.work(loop.body)
+            trips = sizes.trips[loop.var]
+            if loop.independent or points > 8 * target.units or trips < 64 or trips * work < LONG_CHAIN:
+                continue
+            if breaks(loop.body):
+                yield Move("seek", (loop.var,), unorders=True)
+            elif arranged.kind(loop) == "ordered":
+                extent = power_below(max(min(RELAYED // work, trips // 64), 1))
+                yield Move("relay", (loop.var, extent), grows=True, unorders=True)
+
+    def updates_in_place(self) -> Iterator[Move]:
+        """A loop that only reads elements before they are overwritten can read them all, and then write them all."""
+        arranged, target = self.arranged, self.arranged.state.target
+        for loop, around in arranged.free_loops() if target.kind == "gpu" else ():
+            few = arranged.sizes.runs(x for x in around if x.independent) < 64 * target.units
+            if not few or loop.independent or arranged.sizes.trips[loop.var] < 64 or any(loops(loop.body)):
+                continue
+            if not any(conflicts(loop, arranged.state.facts.along(around), pairs=lambda earlier, _: earlier.write)):
+                yield Move("distribute", (loop.var,), frees=1, grows=True)
 
     def wavefronts(self) -> Iterator[Move]:
         """Where two nested loops are both ordered, the cells of a column or a diagonal may still be independent."""

@@ -79,11 +79,13 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
         matrices.isolations,
         bands.mergers,
         bands.divisions,
+        ordered.relays,
+        ordered.updates_in_place,
         ordered.wavefronts,
         ordered.steps_outside,
         bands.subtotals,
     )
-    if arranged.outside or any(directive.name == "split" for directive in arranged.directives):
+    if arranged.outside or any(directive.name in ("split", "relay", "seek") for directive in arranged.directives):
         arranged.arrange(bands.moves)
     arranged.arrange(ordered.seesaws)
     arranged.state.kernel = assuming(arranged.state.kernel, sizes)  # so that it has the zeros that the sizes need

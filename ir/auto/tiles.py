@@ -7,7 +7,7 @@ from math import gcd, prod
 
 from ..analysis.classes import reductions_of
 from ..analysis.reductions import Update
-from ..nodes import Buffer, For, Var
+from ..nodes import Body, Buffer, For, Var
 from ..walk import by_name
 from .nest import Nest
 from .references import Reference
@@ -100,7 +100,14 @@ def accumulated(nest: Nest) -> list[Buffer]:
             repeated or any(not ref.strides[var] for var in ref.loops),
             small and ref.affine and fixed and moving <= MOST_UNROLLED,
         )
-    return [buffer for buffer, (repeated, small) in found.items() if repeated and small]
+    chosen = [buffer for buffer, (repeated, small) in found.items() if repeated and small]
+    apart = all(loop.independent for loop in nest.band)
+    return [buffer for buffer in chosen if apart or _only_updated(nest.body, buffer)]
+
+
+def _only_updated(body: Body, buffer: Buffer) -> bool:
+    """Whether a copy of it can start from the identity, and be merged at the end."""
+    return any(isinstance(member, Update) for member in reductions_of(body, buffer).members)
 
 
 def partial_sums(nest: Nest, loop: For) -> list[Buffer]:
@@ -112,5 +119,4 @@ def partial_sums(nest: Nest, loop: For) -> list[Buffer]:
         or any(not e.free.isdisjoint(x.var for x in nest.band) for e in (loop.start, loop.stop))
     ):
         return []
-    plain = all((made := reductions_of(loop.body, b).members) and isinstance(made[0], Update) for b in found.reductions)
-    return by_name(found.reductions) if plain else []
+    return by_name(found.reductions) if all(_only_updated(loop.body, b) for b in found.reductions) else []

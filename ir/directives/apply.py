@@ -29,7 +29,9 @@ from .pack import pack
 from .pipeline import pipeline
 from .producers import compute_at, inline, producer_of, take_producer
 from .refusal import Dependence, Refusal
+from .relay import relay
 from .reorder import reorder
+from .seek import seek
 from .segments import segments
 from .settle import check_unrolled_size, confirm, fit_extents, interleave, spread, write_out
 from .skew import skew
@@ -53,6 +55,8 @@ USAGE = {
     "skew": "skew(i, j, 1)",
     "segments": "segments(s)",
     "claim": "claim(i)",
+    "relay": "relay(i, 64)",
+    "seek": "seek(i)",
     "pack": "pack(k)",
     "alternate": "alternate(t) or alternate(t, 2)",
     "bind": "bind(i, block.x)",
@@ -184,6 +188,12 @@ class Scheduling:
                 self.body = confirm(mark_independent(self.body, self.facts), self.facts)
             case "segments" | "claim", [Name() as loop], 0:
                 self._change(self.loops(loop), segments if directive.name == "segments" else claim)
+                self.body = mark_independent(self.body, self.facts)
+            case "relay", [Name() as loop, int(extent)], 0 if 1 <= extent <= LARGEST_FACTOR:
+                self._change(self.loops(loop), partial(relay, extent=extent))
+                self.body = mark_independent(self.body, self.facts)
+            case "seek", [Name() as loop], 0:
+                self._change(self.loops(loop), lambda old, _: seek(old))
                 self.body = mark_independent(self.body, self.facts)
             case "pack", [Name() as loop], 0:
                 self._require_arranging(directive)

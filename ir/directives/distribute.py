@@ -8,7 +8,7 @@ from ..analysis.classes import commutes
 from ..analysis.dependence import conflicts
 from ..build import conjuncts, guarded, maximum, negate, variable
 from ..facts import Facts, extreme
-from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Stmt, Var
+from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, If, Load, Stmt, Store, Var
 from ..simplify import simplify
 from ..walk import breaks, is_static, loads, loops, redirect, substitute_in, uses, writes
 from .refusal import Dependence, Refusal
@@ -78,10 +78,22 @@ def distribute(loop: For, facts: Facts, apart: Callable[[For], bool], singly: bo
 
 def separate(loop: For, facts: Facts) -> tuple[Body, list[For]]:
     """A loop for each inner loop and each run of other statements, or for each statement if there is no inner loop."""
+    if singly := not any(loops(loop.body)):
+        loop = replace(loop, body=tuple(part for stmt in loop.body for part in _read_then_write(stmt, loop)))
     inner = {id(stmt) for stmt, path in placed(loop.body) if not any(isinstance(step, For) for step in path)}
-    hoisted, pieces = distribute(loop, facts, lambda other: id(other) in inner, singly=not any(loops(loop.body)))
+    hoisted, pieces = distribute(loop, facts, lambda other: id(other) in inner, singly)
     copies = [replace(piece.loop, var=Var(loop.var.name), shown=None) for piece in pieces]
     return hoisted, [replace(copy, body=substitute_in(copy.body, {loop.var: copy.var})) for copy in copies]
+
+
+def _read_then_write(stmt: Stmt, loop: For) -> Body:
+    """A store that reads its neighbours is two statements, so that they can all be read before any is written."""
+    if loop.independent or not isinstance(stmt, Store):
+        return (stmt,)
+    if not any(load.buffer is stmt.target.buffer and load != stmt.target for load in loads(stmt.value)):
+        return (stmt,)
+    value, setup = variable(f"{stmt.target.buffer.name}_new", stmt.value)
+    return (*setup, Store(stmt.target, value[()]))
 
 
 def _with_axis(loop: For, others: tuple[Expr, ...], new: Expr) -> tuple[Expr, ...]:
