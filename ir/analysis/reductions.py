@@ -1,6 +1,6 @@
 """Recognising statements whose iterations can be regrouped: updates and arg-min selections."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, combinations, product, starmap
 from math import inf
@@ -10,6 +10,7 @@ from ..nodes import FALSE, TRUE, Body, Const, Expr, If, Load, Op, Stmt, Store
 from ..plan import Atomic
 from ..types import BOOL, DType
 from ..walk import is_static, loads
+from .accesses import operand_paths
 
 COMMUTATIVE = ("add", "mul", "min", "max", "fmin", "fmax", "bitand", "bitor", "bitxor", "and", "or")
 
@@ -157,6 +158,16 @@ def tangled(members: Sequence[Reduction]) -> bool:
     return any(len(set(role)) < len(role) for role in roles) or any(starmap(_may_meet, chain(*crossed)))
 
 
+def _checks(values: Iterable[Expr], surely: bool = False) -> set[tuple[tuple[Expr, ...], ...]]:
+    """The bounds checks that some expressions may make, or that they make in every case."""
+    found = set()
+    for value in values:
+        found |= _checks((part for part, path in operand_paths(value) if not (surely and path)), surely)
+        if isinstance(value, Load) and value.checked:
+            found.add((value.indices, value.buffer.shape))
+    return found
+
+
 def _selection(stmt: If) -> Selection | None:
     stores = [inner for inner in stmt.body if isinstance(inner, Store)]
     state = {store.target.buffer for store in stores}
@@ -169,6 +180,9 @@ def _selection(stmt: If) -> Selection | None:
     if len(parts) != len(provided) + 1 or any(not expr.free.isdisjoint(state) for expr in inputs):
         return None
     (test,) = (part for part in parts if part not in provided)
+    after = parts.index(test) + 1
+    if not _checks([*parts[after:], *inputs]) <= _checks(parts[:after], surely=True):
+        return None  # the best so far decides whether a bad index is met
     tied = isinstance(test, Op) and test.op == "or"
     match test.operands[0] if tied else test:
         case Op("lt" | "le" as op, sides):
