@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import gcd
 
-from .build import all_of, any_of, conjuncts, constant, negate, within
+from .build import all_of, any_of, conjuncts, constant, flat_index, negate, within
 from .evaluate import evaluate
 from .facts import Facts, extent_of
 from .linear import Linear, linear
@@ -59,7 +59,9 @@ def _simplify(expr: Expr, facts: Facts) -> Expr:
             return TRUE if TRUE in parts else any_of(parts)
     expr = with_operands(expr, tuple(simplify(operand, facts) for operand in expr.operands))
     if isinstance(expr, Load) and expr.checked and all(map(is_static, expr.indices)):
-        return replace(expr, checked=not holds(within(expr.indices, expr.buffer.shape), facts))
+        expr = replace(expr, checked=not holds(within(expr.indices, expr.buffer.shape), facts))
+    if isinstance(expr, Load) and expr.buffer.values and not expr.dtype.is_float:
+        return _looked_up(expr)
     if not isinstance(expr, Op) or expr.dtype.lanes > 1:
         return expr
     opaque = expr.op == "block_id" or expr.op.startswith("@")
@@ -86,6 +88,14 @@ def _simplify(expr: Expr, facts: Facts) -> Expr:
             if any(facts.nonnegative(margin * -1 - 1) for margin in margins):
                 return TRUE if expr.op == "ne" else FALSE
     return expr
+
+
+def _looked_up(load: Load) -> Expr:
+    """An element of a table, if its indices are constants."""
+    fixed = load.free == {load.buffer} and load.dtype.lanes == 1
+    if not (fixed and evaluate(within(load.indices, load.buffer.shape), {})):
+        return load
+    return Const(load.buffer.values[int(evaluate(flat_index(load.indices, load.buffer.shape), {}))], load.dtype)
 
 
 def _sum(expr: Expr, facts: Facts) -> Linear:

@@ -22,7 +22,7 @@ class Writer:
         self.random, self.pick = random, random.choice
         aside = Random(str(random.getstate()))  # so that other seeds keep their kernels
         self.wider = aside.random() > 0.84
-        self.carrying = aside.random() > 0.9
+        self.carrying = 0.2 < aside.random() < 0.3
         self.type = self.pick(["f32", "f32", "i32"])
         self.params, self.lines, self.depth = {}, [], 1
         self.readable, self.variables, self.count = [], [], 0
@@ -401,7 +401,7 @@ class Writer:
         with self.loop(loops, extent) as inner:
             i = inner[-1].name
             test = self.pick([f"{i} & {mask} == 0", f"{i} & {mask} != 0", f"{i} >> {bit} & 1 == {self.pick([0, 1])}"])
-            other = f"({i} {self.pick('|^+-')} {mask})"
+            other = self.pick([*(f"({i} {op} {mask})" for op in "|^+-"), f"({i} + {mask}) % {extent}"])
             with self.block(f"if {test} and 0 <= {other} < {extent}"):
                 a, b = row.replace("@", i), row.replace("@", other)
                 self.line(f"{a}, {b} = ({b} + 1) % 7, ({a} + {self.value(inner, 0)}) % 7")

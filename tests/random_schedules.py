@@ -178,8 +178,10 @@ def draw_schedule(random, kernel, target):
         author.merge()
     elif lot > 0.8:
         author.rework()
-    elif lot > 0.6:
+    elif 0.6 < lot < 0.75:
         author.unorder()
+    elif 0.5 < lot < 0.55 and (chain := author.chain()):
+        author.add("expand", author.name(chain[-1].var))
     author.random, author.pick = random, random.choice
     if author.scratch and author.chance(0.4) and (chain := author.chain()):
         author.add("alternate", author.name(random.choice(chain[:2]).var), 1 + len(kernel.params) % 2)

@@ -6,7 +6,7 @@ from test_scheduler import CPU, GPU, build, check, numbers, proved, threads, use
 
 import tkc
 from tkc.ir import driver
-from tkc.ir.nodes import Op
+from tkc.ir.nodes import Load, Op
 from tkc.ir.plan import Atomic, Fill
 from tkc.ir.walk import evaluated, statements
 
@@ -309,3 +309,23 @@ kernel f(X: f32[N], at: i32[K], out Y: bool):
         Y = {value}
 """
     check(text, build(text, K=1 << 20), X=np.float32([0, 1]), at=np.int32([0, 1] + [9] * 30))
+
+
+NEIGHBOURS = """
+DY = [-1, 0, 0, 1]
+DX = [0, -1, 1, 0]
+kernel f(X: f32[H, W], out Y: f32[H, W]):
+    for y, x in grid(H, W):
+        for k in range(4):
+            row, column = y + DY[k], x + DX[k]
+            if 0 <= row < H:
+                Y[y, x] += X[row, column % W] * DY[k] + X[row, x]
+"""
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_offsets_from_a_table_become_constants(target):
+    compiled = build(NEIGHBOURS, target, H=2048, W=2048)
+    loads = [node for node in evaluated(compiled.scheduled.body) if isinstance(node, Load)]
+    assert loads and not any(load.buffer.values or load.checked for load in loads)
+    check(NEIGHBOURS, compiled, X=numbers(5, 37))

@@ -30,7 +30,7 @@ class System:
 
     facts: Facts
     changing: Collection[Buffer] | None = None  # buffers whose loads may differ between scopes; None for all
-    indexing: frozenset[Var] = frozenset()  # only masks made of these are worth the cases that they add
+    indexing: frozenset[Var] = frozenset()  # only masks and remainders made of these are worth the cases that they add
     parameters: dict[Expr, str] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
@@ -104,6 +104,11 @@ class System:
                 return self._flipped(self._unknown(atom, names), *(self.term(arg, names) for arg in args))
             case Op("bitand" | "bitor", (a, b)) if atom.dtype == I64 and atom.free <= self.indexing:
                 return self._masked(atom, a, b, names)
+            case Op("mod", (a, b)) if b.free.isdisjoint(names) and atom.free <= self.indexing:
+                name, x, n = self._unknown(atom, names), self.term(a, names), self.term(b, names)
+                near = " or ".join(f"{name} = {x} {turn}" for turn in ("", f"+ {n}", f"- {n}"))  # a ring's neighbours
+                self.pairings.append(f"({x} < -1*{n} or {x} >= 2*{n} or (0 <= {name} < {n} and ({near})))")
+                return name
         return self._unknown(atom, names)
 
     def _masked(self, atom: Op, a: Expr, b: Expr, names: Mapping[Expr, str]) -> str:

@@ -8,6 +8,7 @@ from ..analysis.accesses import accesses, accesses_to
 from ..analysis.reductions import reduction_in
 from ..directives.absorb import prelude
 from ..directives.subtotal import steady_update
+from ..facts import extent_of
 from ..limits import LARGEST_FACTOR
 from ..linear import linear
 from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Store, Var
@@ -19,6 +20,7 @@ from .script import Script
 from .search import power_below
 
 LONGEST_ROW = 1 << 14  # elements
+MOST_COPIED = 256  # statements that a loop may be expanded into
 
 
 class Bands:
@@ -59,6 +61,14 @@ class Bands:
             elif not loop.independent and self._is_long(loop) and any(map(self._is_long, loops(loop.body))):
                 alone = self.sizes.runs(around) < 8 * self.target.units and self.target.kind == "gpu"
                 yield Move("distribute", (loop.var,), frees=2, grows=alone and self.arranged.kind(loop) != "ordered")
+
+    def lookups(self) -> Iterator[Move]:
+        """Offsets and positions that a short loop takes from a table are worth knowing as constants."""
+        for loop, _ in self.arranged.free_loops():
+            if self.sizes.work((loop,)) <= MOST_COPIED and all(map(extent_of, loops([loop]))):
+                tables = accesses(loop.body, lambda buffer: bool(buffer.values) and buffer.dtype.is_integer)
+                if any(access.load.free == {access.buffer, loop.var} for access in tables):
+                    yield Move("expand", (loop.var,), grows=True)
 
     def preludes(self) -> Iterator[Move]:
         """Cheap variables between two loops go inside, and the driver's compiler takes them out again."""

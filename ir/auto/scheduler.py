@@ -70,6 +70,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
     arranged = Arrangement(Scheduling(kernel, target), Estimates(kernel, sizes))
     bands, ordered, matrices = Bands(arranged), Ordered(arranged), MatrixMoves(arranged)
     arranged.arrange(
+        bands.lookups,
         bands.preludes,
         ordered.inspections,
         bands.gatherings,

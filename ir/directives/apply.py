@@ -23,6 +23,7 @@ from .bind import AXES, check_axes, mark
 from .claim import claim
 from .distribute import separate
 from .duplicate import duplicate
+from .expand import expand
 from .fuse import fuse
 from .merge import merge
 from .pack import pack
@@ -51,6 +52,7 @@ USAGE = {
     "absorb": "absorb(j)",
     "duplicate": "duplicate(j)",
     "subtotal": "subtotal(k)",
+    "expand": "expand(k)",
     "merge": "merge(i, j)",
     "skew": "skew(i, j, 1)",
     "segments": "segments(s)",
@@ -70,7 +72,7 @@ USAGE = {
     "tensorize": "tensorize(ii, ji, ki)",
 }
 # While only these have run, zeros are still implicit.
-ARRANGING = ("reorder", "distribute", "absorb", "duplicate", "subtotal", "merge", "skew", "pack", "alternate")
+ARRANGING = ("reorder", "distribute", "absorb", "duplicate", "subtotal", "expand", "merge", "skew", "pack", "alternate")
 
 
 @dataclass
@@ -179,6 +181,9 @@ class Scheduling:
                 self.body = mark_independent(self.body, self.facts)
             case "subtotal", [Name() as loop], 0:
                 self._change(self.loops(loop), subtotal)
+            case "expand", [Name() as loop], 0:
+                self._change(self.loops(loop), expand)
+                self.body = mark_independent(self.body, self.facts)
             case "merge", [Name() as first, Name() as second], 0:
                 pair = self.loops(first), self.loops(second)
                 self._require_arranging(directive)

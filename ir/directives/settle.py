@@ -9,11 +9,11 @@ from ..analysis.classes import classify
 from ..facts import Facts, extent_of, size_of
 from ..limits import MOST_COPIES, check
 from ..nodes import ZERO, Body, Buffer, For, Op, Stmt, Var
-from ..simplify import renew, simplify_body
 from ..target import Target
-from ..walk import breaks, declared, is_static, loops, reads, subexpressions, substitute_in, transform, writes
+from ..walk import breaks, declared, is_static, loops, reads, subexpressions, transform, writes
 from .bind import TILES, is_block, is_concurrent, is_thread, mark, thread_axes
 from .copies import lanes_for
+from .expand import expand
 from .fuse import fuse
 from .refusal import Refusal
 from .reorder import sink
@@ -124,11 +124,6 @@ def is_exponent(loop: For) -> bool:
 def write_out(body: Body, facts: Facts) -> Body:
     """Copies the body of an unrolled loop over exponents, so that its strides are constants to the later passes."""
 
-    def copies(loop: For, here: Facts) -> Body:
-        values = (loop.start + n for n in range(extent_of(loop) or 0))
-        made = (renew(substitute_in(loop.body, {loop.var: value})) for value in values)
-        return tuple(stmt for copy in made for stmt in simplify_body(copy, here, unwrap=False))
-
     def chosen(loop: For) -> bool:
         return (
             loop.kind == "unroll"
@@ -138,7 +133,7 @@ def write_out(body: Body, facts: Facts) -> Body:
             and is_exponent(loop)
         )
 
-    return map_loops(body, facts, chosen, copies)
+    return map_loops(body, facts, chosen, expand)
 
 
 def confirm(body: Body, facts: Facts) -> Body:
