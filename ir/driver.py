@@ -9,9 +9,9 @@ from .analysis import classes
 from .analysis.accesses import map_loops, placed
 from .analysis.bounds import prove_bounds
 from .analysis.carries import carry_in_variables
-from .analysis.doubling import count_doublings
+from .analysis.counting import count_turns
 from .analysis.ranges import steady_ranges
-from .analysis.variables import forward_variables, privatise_variables
+from .analysis.variables import forward_variables, join_assignments, privatise_variables
 from .auto.scheduler import plain, proposals
 from .auto.serial import serial_warnings
 from .directives.apply import Scheduling, apply
@@ -55,8 +55,8 @@ def prove(kernel: Kernel) -> Kernel:
     """Proves bounds and checks in-place annotations, for every size. The rest takes a proved kernel."""
     check_source(kernel.body, kernel.span)
     body = forward_variables(kernel.body)
-    if (counted := count_doublings(body, Facts.of(kernel))) != body:
-        body = forward_variables(counted)
+    while (plainer := join_assignments(count_turns(body, Facts.of(kernel)))) != body:
+        body = forward_variables(plainer)
     kernel = prove_bounds(replace(kernel, body=body))
     facts = Facts.of(kernel)
     body = privatise_variables(carry_in_variables(kernel.body, facts), facts)

@@ -194,7 +194,9 @@ class Writer:
         kinds = [self.store] * 2 + [self.reduction] * 3 + [self.contraction] * 3 + [self.scratch] * 2
         kinds += [self.arg_min, self.scan, self.compaction, self.scatter, self.search, self.recurrence, self.stepping]
         kinds += [self.crossing, self.interior, self.revisiting] * 4 * self.wider
-        kinds += [self.carried, self.carried, self.finding, self.masked] * 8 * self.carrying
+        kinds += (
+            [self.carried, self.carried, self.finding, self.masked, self.bordered, self.counted] * 8 * self.carrying
+        )
         for _ in range(self.pick([1, 1, 1, 1, 2])):
             if len(loops) < 2 and self.chance(0.6) and len(self.lines) < 12:
                 with self.loop(loops) as inner, self.perhaps_guarded(inner, 0.1):
@@ -405,6 +407,37 @@ class Writer:
             with self.block(f"if {test} and 0 <= {other} < {extent}"):
                 a, b = row.replace("@", i), row.replace("@", other)
                 self.line(f"{a}, {b} = ({b} + 1) % 7, ({a} + {self.value(inner, 0)}) % 7")
+
+    def bordered(self, loops):
+        """Indices that wrap, reflect or stop at a border, and borders that get a value of their own."""
+        with self.loop(loops, self.pick(self.extents)) as inner:
+            (i, n), shift = inner[-1], self.pick([-2, -1, 1, 2, "steps"])
+            row, at = self.tensor("X", [n], dtype=self.type), self.name("at")
+            self.line(f"{at} = {i} + {shift}")
+            ends = self.pick([("0", f"{n} - 1"), (f"{at} + {n}", f"{at} - {n}"), (f"-{at}", f"2 * {n} - 2 - {at}")])
+            if self.chance(0.5):
+                self.line(f"if {at} < 0:", f"    {at} = {ends[0]}", f"elif {at} >= {n}:", f"    {at} = {ends[1]}")
+            index = self.pick([f"{at} % {n}", f"min(abs({at}), {n} - 1)", f"clamp({at}, 0, {n} - 1)"])
+            test = self.pick([f"{i} == 0 or {i} == {n} - 1", f"{i} != 0", f"{i} < 2", f"{i} >= {n} - 1 or {i} == 3"])
+            cell = self.result(inner)
+            self.line(f"if {test}:", f"    {cell} = {self.value(inner)}", "else:", f"    {cell} = {row}[{index}]")
+
+    def counted(self, loops):
+        """Loops as C has them: over a flat index, or with a counter."""
+        (i, j), m, n = "ijklmnpq"[len(loops) :][:2], self.pick(self.extents), self.pick(self.extents)
+        flat = self.name("flat")
+        if self.chance(0.5):
+            with self.block(f"for {flat} in range({m} * {n})"):
+                self.line(f"{i}, {j} = {flat} // {n}, {flat} % {n}")
+                inner = [*loops, Loop(i, m), Loop(j, n)]
+                self.update(self.result(self.pick([inner, inner[:-1], [*loops, Loop(flat, f"{m} * {n}")]])), inner)
+            return
+        first, test, step = self.pick([("0", f"< {m}", "+"), ("1", f"<= {m} - 1", "+"), (f"{m} - 1", ">= 0", "-")])
+        self.line(f"{flat} = {first}")
+        with self.block(f"while {flat} {test}"):
+            self.update(self.result(loops), [*loops, Loop(flat, m)])
+            self.line(f"{flat} {step}= {self.pick([1, 1, 2, 3])}")
+        self.line(f"{self.result(loops, dtype='i64')} = {flat}")
 
     def stepping(self, loops):
         """Computes a tensor from itself several times, through a second one."""

@@ -6,7 +6,7 @@ from test_scheduler import CPU, GPU, build, check, numbers, proved, threads, use
 
 import tkc
 from tkc.ir import driver
-from tkc.ir.nodes import Load, Op
+from tkc.ir.nodes import Load, Op, Store
 from tkc.ir.plan import Atomic, Fill
 from tkc.ir.walk import evaluated, statements
 
@@ -329,3 +329,41 @@ def test_offsets_from_a_table_become_constants(target):
     loads = [node for node in evaluated(compiled.scheduled.body) if isinstance(node, Load)]
     assert loads and not any(load.buffer.values or load.checked for load in loads)
     check(NEIGHBOURS, compiled, X=numbers(5, 37))
+
+
+BORDERS = {
+    "reflected": "Y[x] = X[abs(x - 2)] + X[x + 2 if x + 2 < N else 2 * N - 4 - x]",
+    "wrapped by statements": "at = x - 1\n        if at < 0:\n            at += N\n        Y[x] = X[at]",
+    "copied": "Y[x] = X[x] if x == 0 or x == N - 1 else X[x - 1] + X[x + 1]",
+    "rolled": "Y[x] = X[(x + N // 3) % N]",
+}
+
+
+@pytest.mark.parametrize("body", BORDERS.values(), ids=BORDERS)
+@pytest.mark.parametrize("fixed", [{}, {"N": 1000}], ids=["symbolic", "fixed"])
+def test_far_from_a_border_whole_vectors_are_read_with_no_test(body, fixed):
+    text = f"kernel f(X: f32[N], out Y: f32[N]):\n    for x in range(N):\n        {body}\n"
+    compiled = build(text, CPU, fixed, N=1000)
+    stores = (s for s in statements(compiled.plan.functions[0].body) if isinstance(s, Store))
+    fastest = list(evaluated([next(s for s in stores if s.target.buffer.name == "Y")]))
+    reads = [node for node in fastest if isinstance(node, Load)]
+    assert reads and all(load.buffer.name == "X" and load.dtype.lanes > 1 for load in reads)
+    assert not any(isinstance(node, Op) and node.op in ("select", "masked") for node in fastest)
+    check(text, compiled, X=numbers(1000))
+
+
+FLAT = """
+kernel f(X: f32[M * K], W: f32[K * N], out Y: f32[M * N]):
+    for t in range(M * N):
+        k = 0
+        while k < K:
+            Y[t] += X[t // N * K + k] * W[k * N + t % N]
+            k += 1
+"""
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_a_product_written_as_in_c_gets_staged_tiles(target):
+    compiled = build(FLAT, target, M=2048, K=2048, N=2048)
+    assert {"X", "W"} & {str(d.arguments[0]) for d in compiled.directives if d.name == "stage"}
+    check(FLAT, compiled, {"M": 5, "K": 3, "N": 7}, X=numbers(15), W=numbers(21))

@@ -100,6 +100,13 @@ class System:
                 sign = "<=" if op == "min" else ">="
                 self.constraints.append(f"(({name} = {x} and {x} {sign} {y}) or ({name} = {y} and {y} {sign} {x}))")
                 return name
+            case Op("abs", (a,)) if self.facts.interval(a) != I64.limits:
+                return self._atom(Op("max", (a, a * -1), I64), names)
+            case Op("select", (test, yes, no)) if is_static(atom):
+                name, cases = self.fresh(), ((test, yes), (negate(test), no))
+                options = (f"({self.condition(c, names)} and {name} = {self.term(x, names)})" for c, x in cases)
+                self.constraints.append(f"({' or '.join(options)})")
+                return name
             case Op("bitxor", args) if atom.dtype == I64:
                 return self._flipped(self._unknown(atom, names), *(self.term(arg, names) for arg in args))
             case Op("bitand" | "bitor", (a, b)) if atom.dtype == I64 and atom.free <= self.indexing:

@@ -8,6 +8,7 @@ from ..analysis.accesses import accesses, accesses_to
 from ..analysis.reductions import reduction_in
 from ..directives.absorb import prelude
 from ..directives.subtotal import steady_update
+from ..directives.unfuse import divisors
 from ..facts import extent_of
 from ..limits import LARGEST_FACTOR
 from ..linear import linear
@@ -69,6 +70,12 @@ class Bands:
                 tables = accesses(loop.body, lambda buffer: bool(buffer.values) and buffer.dtype.is_integer)
                 if any(access.load.free == {access.buffer, loop.var} for access in tables):
                     yield Move("expand", (loop.var,), grows=True)
+
+    def flattenings(self) -> Iterator[Move]:
+        """A loop that works out a row and a column from its one variable is two loops."""
+        for loop, around in self.arranged.free_loops():
+            if isinstance(loop.stop, Op) and any(d.free for d in divisors(loop, self.facts.along(around))):
+                yield Move("unfuse", (loop.var,), write=partial(Script.unfuse, loop=loop.var))
 
     def preludes(self) -> Iterator[Move]:
         """Cheap variables between two loops go inside, and the driver's compiler takes them out again."""

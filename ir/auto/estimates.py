@@ -79,13 +79,9 @@ class Estimates:
         return prod(self.trips[loop.var] for loop in around)
 
     def work(self, body: Body) -> int:
-        """How many statements run."""
-        return sum(
-            prod(
-                self.trips.get(s.var, 1) if isinstance(s, For) else TYPICAL_TRIPS
-                for s in path
-                if not isinstance(s, Expr)
-            )
-            for stmt, path in placed(body)
-            if not isinstance(stmt, For | While | If)
-        )
+        """How many statements run, or 1 if none does."""
+        paths = (path for stmt, path in placed(body) if not isinstance(stmt, For | While | If))
+        return max(sum(prod(map(self._turns, path)) for path in paths), 1)
+
+    def _turns(self, step: For | While | Expr) -> int:
+        return self.trips.get(step.var, 1) if isinstance(step, For) else TYPICAL_TRIPS if isinstance(step, While) else 1

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from math import gcd, prod
 
 from ..analysis.accesses import Access, placed
@@ -12,6 +13,7 @@ from ..walk import expressions, is_static
 from .estimates import Estimates
 
 SCATTERED = 1 << 12  # the stride of an index that follows no pattern
+ROW = 32  # steps of one loop that a step of another must pass, to be a row
 Extents = Mapping[Var, int]
 
 
@@ -54,8 +56,9 @@ class Reference:
 
     @property
     def windowed(self) -> bool:
-        """Whether several loops move one of its indices."""
-        return any(len(steps) > 1 for steps, *_ in self.axes)
+        """Whether several loops move one of its indices, other than as the rows and columns of a flat array."""
+        pairs = (pair for steps, *_ in self.axes for pair in pairwise(sorted(steps.values())))
+        return any(far < ROW * near or not self.affine for near, far in pairs)
 
     @property
     def bytes(self) -> int:
@@ -96,6 +99,10 @@ def slope(index: Expr, var: Var, sizes: Estimates, influences: Influences) -> fl
                 step = (inner := slope(a, var, sizes, influences)) and inner / by
             case Op("mod" | "min" | "max", (a, b)) if not (var in influences.of(a) and var in influences.of(b)):
                 step = slope(a if var in influences.of(a) else b, var, sizes, influences)
+            case Op("abs", (a,)):
+                step = slope(a, var, sizes, influences)
+            case Op("select", (test, yes, no)) if is_static(test):
+                step = slope(yes if sizes.value(test) else no, var, sizes, influences)
             case _ if is_static(atom) and (stride := linear(atom).stride(var)):
                 step = sizes.value(stride.expr)
         if step is None:

@@ -71,6 +71,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
     bands, ordered, matrices = Bands(arranged), Ordered(arranged), MatrixMoves(arranged)
     arranged.arrange(
         bands.lookups,
+        bands.flattenings,
         bands.preludes,
         ordered.inspections,
         bands.gatherings,
@@ -197,6 +198,9 @@ def _sweeps_win(nest: Nest, rows: Rows, target: Target) -> bool:
     if heaviest and len(rows.sweeps) == 1 and nest.points >= 64 and not any(map(heaviest.scattered, heaviest.strides)):
         reads = nest.points * prod(map(nest.trips, heaviest.loops)) * heaviest.bytes
         gathered = not gpu and heaviest.windowed and abs(heaviest.strides[lane]) >= 16  # and cannot be packed
+        gathered |= not gpu and any(
+            ref.written and abs(ref.strides[lane]) > 1 for ref in swept if ref.strides.get(nest.hot[-1].var)
+        )
         if reads >= 6 * nest.traffic(heaviest) and not gathered:  # which a register tile makes use of
             return False
     return rows.longest >= 12 and rows.cost + traffic * max(0, 16 / rows.longest - 1) < across

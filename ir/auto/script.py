@@ -69,6 +69,11 @@ class Script:
         self._replace(chain, [fused])
         return fused
 
+    def unfuse(self, loop: Var) -> None:
+        made = [Var(self._fresh(f"{loop.name}_{suffix}")) for suffix in ("row", "column")]
+        self.add("unfuse", loop, results=(var.name for var in made))
+        self._replace([loop], made)
+
     def distribute(self, loop: Var, statements: int) -> list[Var]:
         """A copy of an innermost loop for each of its statements."""
         if statements == 1:

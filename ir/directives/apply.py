@@ -41,12 +41,14 @@ from .stage import Staging, stage
 from .subtotal import subtotal
 from .tensorize import Tensorizing
 from .ties import record_positions
+from .unfuse import unfuse
 
 USAGE = {
     "split": "a, b = split(i, 8)",
     "pad": "pad(i, 1) or pad(i)",
     "tile": "io, jo, ii, ji = tile(i, j, 64, 64)",
     "fuse": "f = fuse(i, j)",
+    "unfuse": "y, x = unfuse(f)",
     "reorder": "reorder(a, b, c)",
     "distribute": "distribute(i)",
     "absorb": "absorb(j)",
@@ -72,7 +74,19 @@ USAGE = {
     "tensorize": "tensorize(ii, ji, ki)",
 }
 # While only these have run, zeros are still implicit.
-ARRANGING = ("reorder", "distribute", "absorb", "duplicate", "subtotal", "expand", "merge", "skew", "pack", "alternate")
+ARRANGING = (
+    "unfuse",
+    "reorder",
+    "distribute",
+    "absorb",
+    "duplicate",
+    "subtotal",
+    "expand",
+    "merge",
+    "skew",
+    "pack",
+    "alternate",
+)
 
 
 @dataclass
@@ -158,11 +172,16 @@ class Scheduling:
                 self._change(self.loops(loop), lambda old, facts: (pad(old, None, facts),))
             case "tile", [Name() as a, Name() as b, int(rows), int(columns)], 4:
                 first, second = self.loops(a), self.loops(b)
-                made = self._split(first, [rows], results[::2]), self._split(second, [columns], results[1::2])
-                self._reorder([made[0][0], made[1][0], made[0][1], made[1][1]])
+                down, across = self._split(first, [rows], results[::2]), self._split(second, [columns], results[1::2])
+                self._reorder([down[0], across[0], down[1], across[1]])
             case "fuse", [_, _, *_], 1 if names == arguments:
                 reduce(partial(self._fuse, name=results[0].name), [self.loops(name) for name in names])
                 self.body = confirm(self.body, self.facts)
+            case "unfuse", [Name() as loop], 2:
+                made = {old: [Var(var.name) for var in results] for old in self.loops(loop)}
+                self._change(set(made), lambda old, facts: (unfuse(old, facts, made[old.var]),))
+                self.heirs |= {old: {new[-1]} for old, new in made.items()}
+                self.body = mark_independent(self.body, self.facts)
             case "reorder", [_, _, *_], 0 if names == arguments:
                 self._reorder([self.loops(name) for name in names])
             case "distribute", [Name() as loop], 0:
