@@ -10,18 +10,20 @@ from .analysis.accesses import map_loops, placed
 from .analysis.bounds import prove_bounds
 from .analysis.carries import carry_in_variables
 from .analysis.counting import count_turns
+from .analysis.indices import solve_indices
 from .analysis.ranges import steady_ranges
-from .analysis.variables import forward_variables, join_assignments, privatise_variables
+from .analysis.variables import forward_variables, privatise_variables
 from .auto.scheduler import plain, proposals
 from .auto.serial import serial_warnings
 from .directives.apply import Scheduling, apply
-from .directives.bind import mark
+from .directives.bind import mark, provable
 from .errors import CompileError
 from .facts import Facts, loops_on
 from .limits import check_source
 from .lowering.lower import lower
 from .nodes import Body, For, Kernel
 from .plan import Plan
+from .printer import show
 from .schedule import Directives
 from .specialise import Sizes, specialise
 from .target import Target
@@ -40,6 +42,10 @@ class Compiled:
     plan: Plan
     warnings: tuple[str, ...]
 
+    def text(self) -> str:
+        """The scheduled kernel, as `.tk` that loads again."""
+        return show(replace(self.scheduled, body=provable(self.scheduled.body, Facts.of(self.scheduled))))
+
 
 @dataclass(frozen=True)
 class LoopReport:
@@ -54,8 +60,8 @@ class LoopReport:
 def prove(kernel: Kernel) -> Kernel:
     """Proves bounds and checks in-place annotations, for every size. The rest takes a proved kernel."""
     check_source(kernel.body, kernel.span)
-    body = forward_variables(kernel.body)
-    while (plainer := join_assignments(count_turns(body, Facts.of(kernel)))) != body:
+    body, facts = forward_variables(kernel.body), Facts.of(kernel)
+    while (plainer := solve_indices(count_turns(body, facts), facts)) != body:
         body = forward_variables(plainer)
     kernel = prove_bounds(replace(kernel, body=body))
     facts = Facts.of(kernel)

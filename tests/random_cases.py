@@ -34,7 +34,6 @@ from tkc.ir import driver
 from tkc.ir.errors import BoundsError, CompileError, Error
 from tkc.ir.evaluate import evaluate
 from tkc.ir.nodes import Buffer, Var
-from tkc.ir.printer import show
 from tkc.ir.schedule import Schedule
 from tkc.ir.target import Target
 from tkc.ir.verify import verify
@@ -192,9 +191,7 @@ class Case:
         shapes = (extent for buffer in declared(compiled.scheduled.body) for extent in buffer.shape)
         sized = all(extent.free <= {*compiled.scheduled.sizes} for extent in shapes)  # as the language requires
         if steps <= 3e4 and self.seed % 3 == 0 and 0 not in self.sizes.fixed.values() and sized:
-            runs["the printed kernel"] = partial(
-                interpreted, driver.prove(parse(show(compiled.scheduled)).kernels["f"])
-            )
+            runs["the printed kernel"] = partial(interpreted, driver.prove(parse(compiled.text()).kernels["f"]))
         if steps <= 2e6 and not uses_matrix_units(compiled.plan):
             runs["the plan"] = partial(simulate, compiled.plan)
         return runs

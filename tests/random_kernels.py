@@ -194,9 +194,8 @@ class Writer:
         kinds = [self.store] * 2 + [self.reduction] * 3 + [self.contraction] * 3 + [self.scratch] * 2
         kinds += [self.arg_min, self.scan, self.compaction, self.scatter, self.search, self.recurrence, self.stepping]
         kinds += [self.crossing, self.interior, self.revisiting] * 4 * self.wider
-        kinds += (
-            [self.carried, self.carried, self.finding, self.masked, self.bordered, self.counted] * 8 * self.carrying
-        )
+        idioms = [self.carried, self.finding, self.masked, self.bordered, self.counted, self.walking, self.repeating]
+        kinds += [self.carried, *idioms] * 8 * self.carrying
         for _ in range(self.pick([1, 1, 1, 1, 2])):
             if len(loops) < 2 and self.chance(0.6) and len(self.lines) < 12:
                 with self.loop(loops) as inner, self.perhaps_guarded(inner, 0.1):
@@ -438,6 +437,32 @@ class Writer:
             self.update(self.result(loops), [*loops, Loop(flat, m)])
             self.line(f"{flat} {step}= {self.pick([1, 1, 2, 3])}")
         self.line(f"{self.result(loops, dtype='i64')} = {flat}")
+
+    def walking(self, loops):
+        """An index that steps through a flat tensor."""
+        (m, n), step = (self.pick(self.extents) for _ in range(2)), self.pick([1, 1, 2])
+        self.line(f"{(at := self.name('at'))} = {self.pick([0, 1])}")
+        cell, early = self.result(loops, Loop(at, f"2 * ({m} + 1) * ({n} + 1)")), self.chance(0.5)
+        with self.loop(loops, m) as rows:
+            with self.loop(rows, n) as inner, self.perhaps_guarded(inner):
+                self.line(*[f"{cell} = {self.value(inner)}", f"{at} += {step}"][:: -1 if early else 1])
+            change = self.pick(["+= 1", "= 1", f"-= {n} // 2", f"+= {rows[-1].name} % 2"])
+            self.line(*[f"{at} {change}"] * self.chance(0.4))
+        self.line(f"{self.result(loops, dtype='i64')} = {at}")
+
+    def repeating(self, loops):
+        """Sums and powers that some of the loops around them do not change."""
+        with self.nest(loops, [None, None]) as inner, self.perhaps_guarded(inner):
+            some = self.some(inner, 2)
+            name = self.variable(some)
+            with self.loop(inner, self.pick(self.extents)) as innermost:
+                self.update(name, [*some, innermost[-1]])
+                if self.chance(0.15):
+                    self.line(f"{self.result(innermost)} = {name}")
+            exponent = self.pick([some[0].name, f"i64({self.read(some)})"])
+            power = f"{self.type}(2 ** ({exponent} % 3))"
+            power = f"({power} if {self.condition(inner)} else 0)" if self.chance(0.4) else power
+            self.line(f"{self.result(inner)} = {name} + {power}")
 
     def stepping(self, loops):
         """Computes a tensor from itself several times, through a second one."""

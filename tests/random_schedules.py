@@ -113,8 +113,9 @@ class Author:
             self.add(self.pick(["absorb", "duplicate", "subtotal"]), self.pick(names[-2:]))
 
     def unorder(self):
-        """The directives that free a loop of its `break`, and of its variables."""
+        """The directives that free a loop of repeated work, of its `break` and of its variables."""
         for loop in self.chain()[self.pick([0, 0, 1]) :][:1]:
+            self.add("tabulate", self.name(loop.var))
             if breaks(loop.body):
                 self.add("seek", self.name(loop.var))
             if not loop.independent:

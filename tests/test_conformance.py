@@ -43,10 +43,9 @@ def test_the_printed_kernel_means_the_same(case):
 )
 @cases(lambda case: case.stated("input") and not case.stated("front end"))
 def test_the_printed_scheduled_kernel_means_the_same(case, target):
-
-    scheduled = driver.build(case.kernel.ir, target, driver.Sizes(), case.kernel.choose(target)[1]).scheduled
-    verify(scheduled)
-    case.check(tkc.parse(show(scheduled))[case.name].on("interp"))
+    compiled = driver.build(case.kernel.ir, target, driver.Sizes(), case.kernel.choose(target)[1])
+    verify(compiled.scheduled)
+    case.check(tkc.parse(compiled.text())[case.name].on("interp"))
 
 
 @cases(lambda case: case.stated("loops"))

@@ -367,3 +367,36 @@ def test_a_product_written_as_in_c_gets_staged_tiles(target):
     compiled = build(FLAT, target, M=2048, K=2048, N=2048)
     assert {"X", "W"} & {str(d.arguments[0]) for d in compiled.directives if d.name == "stage"}
     check(FLAT, compiled, {"M": 5, "K": 3, "N": 7}, X=numbers(15), W=numbers(21))
+
+
+SIMILARITY = """
+kernel f(X: f32[M, D], W: f32[N, D], out Y: f32[M, N]):
+    for i, j in grid(M, N):
+        dot, left, right = 0.0, 0.0, 0.0
+        for d in range(D):
+            dot += X[i, d] * W[j, d] * exp2(d % 3)
+            left += X[i, d] ** 2
+            right += W[j, d] ** 2
+        Y[i, j] = 2 * dot - left - right
+"""
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_what_a_loop_does_not_change_is_worked_out_once(target):
+    compiled = build(SIMILARITY, target, M=2048, N=2048, D=64)
+    main = compiled.plan.functions[-1].body
+    assert {"X_table", "W_table", "value_table"} <= {buffer.name for buffer in compiled.plan.scratch}
+    assert not any(isinstance(node, Op) and "exp" in node.op for node in evaluated(main))
+    check(SIMILARITY, compiled, X=numbers(5, 7), W=numbers(3, 7))
+    assert "tabulate" not in used(build(SIMILARITY, target, M=16, N=16, D=16))
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["Y[i, j] = exp(X[i, 0] * j)", "Y[i, j] = exp(Y[i, 0])", "Y[i, j] = exp(X[i, i]) if i < D and j > 0 else 0"],
+    ids=["varying", "overwritten", "conditional"],
+)
+def test_a_value_that_cannot_go_before_a_loop_is_not_tabulated(line):
+    head = SIMILARITY.partition("dot")[0]
+    with pytest.raises(tkc.CompileError, match="repeats no sum"):
+        tkc.parse(f"{head}{line}\nschedule s for f:\n    tabulate(j)\n")

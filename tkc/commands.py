@@ -16,7 +16,7 @@ import click
 import numpy as np
 
 from . import compare, files, inputs, timing, work
-from .ir import driver, printer
+from .ir import driver
 from .ir.errors import ArgumentError, DeviceError, PerformanceWarning
 from .ir.nodes import Number
 from .ir.plan import Plan
@@ -238,7 +238,7 @@ def compile_(request: Request, form: str, output: Path | None) -> None:
     if form == "binary":
         _write_binaries(compiled.plan, output)
         return
-    text = printer.show(compiled.scheduled) if form == "tk" else emit(compiled.plan).text
+    text = compiled.text() if form == "tk" else emit(compiled.plan).text
     if output:
         files.write({output: text.encode()})
     else:

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from ..build import select
 from ..facts import Facts, size_of
-from ..nodes import Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Store
+from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store
 from ..types import I64
 from ..walk import (
     breaks,
@@ -51,33 +50,6 @@ def forward_variables(body: Body) -> Body:
         return tuple(result)
 
     return visit(body, {}, True)
-
-
-def join_assignments(body: Body) -> Body:
-    """`i = x - 1` and `if i < 0: i = 0` become one assignment of a conditional, which can be forwarded."""
-    result: list[Stmt] = []
-    for stmt in (map_bodies(stmt, join_assignments) for stmt in body):
-        match list(writes([stmt])):
-            case [Buffer(shape=()) as index] if index.dtype == I64 and (value := _assigned(stmt, index[()])):
-                last = next((n for n in range(len(result))[::-1] if index in uses((result[n],))), None)
-                before = None if last is None else result[last]
-                if isinstance(before, Store) and before.target.buffer is index and is_static(first := before.value):
-                    value = replace_loads(value, {index}, lambda _: first)
-                else:
-                    last = None
-                if is_static(value) and value.size <= LARGEST_FORWARDED:
-                    stmt = Store(index[()], value)
-                    result = [other for n, other in enumerate(result) if n != last]
-        result.append(stmt)
-    return tuple(result)
-
-
-def _assigned(stmt: Stmt, cell: Load) -> Expr | None:
-    """The value that a statement leaves in a variable, if it does no more than choose one."""
-    if isinstance(stmt, If) and len(stmt.body) <= 1 >= len(stmt.orelse):
-        yes, no = (_assigned(branch[0], cell) if branch else cell for branch in (stmt.body, stmt.orelse))
-        return yes and no and select(stmt.condition, yes, no)
-    return stmt.value if isinstance(stmt, Store) else None
 
 
 def starts_read(buffer: Buffer, rest: Body) -> bool:

@@ -8,6 +8,7 @@ from ..analysis.classes import mark_independent
 from ..build import product
 from ..directives.apply import Scheduling
 from ..directives.bind import is_block, is_thread
+from ..directives.tabulate import Repeated
 from ..errors import CompileError
 from ..facts import loops_on
 from ..nodes import Buffer, For, Stmt, Var
@@ -104,6 +105,13 @@ class Arrangement:
                 free = free if around else not bound_by_hand(loop) and not self.takes_a_unit(loop)
                 if free and loop.kind == "serial":
                     yield loop, around
+
+    def repeats(self, found: Repeated) -> int:
+        """How often each element of its table would be read. Inside an independent loop, each thread would fill one."""
+        around = found.around
+        if any(loop.independent and loop not in around for loop in loops_on(found.path)):
+            return 1
+        return self.sizes.runs(loop for loop in around if loop.var not in found.free)
 
     def takes_a_unit(self, outermost: For) -> bool:
         found = MatrixRows.of(Nest.of(outermost, self.state.facts, self.sizes), self.state.target)

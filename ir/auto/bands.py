@@ -8,11 +8,12 @@ from ..analysis.accesses import accesses, accesses_to
 from ..analysis.reductions import reduction_in
 from ..directives.absorb import prelude
 from ..directives.subtotal import steady_update
+from ..directives.tabulate import DEAR, repeated
 from ..directives.unfuse import divisors
-from ..facts import extent_of
+from ..facts import extent_of, loops_on
 from ..limits import LARGEST_FACTOR
 from ..linear import linear
-from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Store, Var
+from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Store, Var, tensors_of
 from ..walk import declared, expressions, is_static, loops, subexpressions, uses, writes
 from .arrange import Arrangement, Move, fused
 from .gpu_rows import LARGEST_BINS
@@ -21,6 +22,7 @@ from .script import Script
 from .search import power_below
 
 LONGEST_ROW = 1 << 14  # elements
+LEAST_REPEATED = 1 << 24  # operations that are worth one more launch
 MOST_COPIED = 256  # statements that a loop may be expanded into
 
 
@@ -76,6 +78,17 @@ class Bands:
         for loop, around in self.arranged.free_loops():
             if isinstance(loop.stop, Op) and any(d.free for d in divisors(loop, self.facts.along(around))):
                 yield Move("unfuse", (loop.var,), write=partial(Script.unfuse, loop=loop.var))
+
+    def tables(self) -> Iterator[Move]:
+        """A value is looked up if working it out each time would take longer than moving the kernel's tensors."""
+        state, sizes = self.arranged.state, self.sizes
+        least = max(LEAST_REPEATED, 16 * sum(map(sizes.count, tensors_of(state.kernel.params))))
+        long = {loop.var for loop, _ in self.arranged.free_loops() if self._is_long(loop)}
+        for var, found in repeated(state.body, long):
+            nodes = subexpressions(found.value)
+            cost = sizes.work(found.work) + sum(COSTS.get(x.op, 1) for x in nodes if isinstance(x, Op) and x.op in DEAR)
+            if self.arranged.repeats(found) >= 16 and cost * sizes.runs(loops_on(found.path)) >= least:
+                yield Move("tabulate", (var,), grows=True)
 
     def preludes(self) -> Iterator[Move]:
         """Cheap variables between two loops go inside, and the driver's compiler takes them out again."""

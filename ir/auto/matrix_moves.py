@@ -6,9 +6,9 @@ from functools import cached_property, partial
 from itertools import dropwhile
 
 from ..analysis.accesses import placed
-from ..directives.pack import Packable, reach
-from ..facts import Path, loops_on
-from ..nodes import Alloc, Expr, For, Var
+from ..directives.pack import Packable
+from ..directives.tabulate import Repeated
+from ..nodes import Alloc, For, Var
 from ..units import units
 from ..walk import evaluated
 from .arrange import Arrangement, Move
@@ -44,16 +44,11 @@ class MatrixMoves:
     def packings(self) -> Iterator[Move]:
         """A factor that is gathered or computed becomes a tensor, if each of its values serves many sums."""
         for product, around in self._products():
-            path = next((*path, around[-1]) for stmt, path in placed(self.arranged.state.body) if stmt is around[-1])
-            if product.computed and all(self._repays(factor, path) for factor in product.computed):
-                yield Move("pack", (around[-1].var,), grows=True)
-
-    def _repays(self, factor: Expr, path: Path) -> bool:
-        """Inside an independent loop, each thread would fill a copy of its own."""
-        inside = reach(factor, path)
-        if not inside or any(loop.independent for loop in loops_on(path[: -len(inside)])):
-            return False
-        return self.arranged.sizes.runs([x for x in inside if x.var not in factor.free]) >= SHORTEST_SIDE
+            loop = around[-1]
+            path = next((*path, loop) for stmt, path in placed(self.arranged.state.body) if stmt is loop)
+            factors = (Repeated(loop, path, factor) for factor in product.computed)
+            if product.computed and all(self.arranged.repeats(factor) >= SHORTEST_SIDE for factor in factors):
+                yield Move("pack", (loop.var,), grows=True)
 
     def isolations(self) -> Iterator[Move]:
         """A product gets a nest to itself, by distributing the loops around it from the innermost outward."""

@@ -12,6 +12,7 @@ from math import inf, prod
 from ..analysis.accesses import Access, accesses, accesses_to, placed
 from ..analysis.classes import LoopClass, classify
 from ..build import conjuncts, product
+from ..directives.tabulate import DEAR
 from ..facts import Facts, Path, loops_on
 from ..linear import linear
 from ..nodes import Body, Buffer, Expr, For, If, Op, Stmt, Var, While
@@ -34,7 +35,7 @@ COSTS = {
     "cast": 0.5,
     "mul": 0.5,
 }
-COSTS |= dict.fromkeys("exp exp2 expm1 log log2 log1p sin cos tan asin acos atan2 tanh erf".split(), 14)
+COSTS |= dict.fromkeys(DEAR - {"pow"}, 14)
 
 
 @dataclass

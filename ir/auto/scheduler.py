@@ -73,6 +73,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
         bands.lookups,
         bands.flattenings,
         bands.preludes,
+        bands.tables,
         ordered.inspections,
         bands.gatherings,
         bands.crossings,

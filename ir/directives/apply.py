@@ -39,6 +39,7 @@ from .skew import skew
 from .split import pad, split
 from .stage import Staging, stage
 from .subtotal import subtotal
+from .tabulate import tabulate
 from .tensorize import Tensorizing
 from .ties import record_positions
 from .unfuse import unfuse
@@ -61,6 +62,7 @@ USAGE = {
     "claim": "claim(i)",
     "relay": "relay(i, 64)",
     "seek": "seek(i)",
+    "tabulate": "tabulate(j)",
     "pack": "pack(k)",
     "alternate": "alternate(t) or alternate(t, 2)",
     "bind": "bind(i, block.x)",
@@ -84,6 +86,7 @@ ARRANGING = (
     "expand",
     "merge",
     "skew",
+    "tabulate",
     "pack",
     "alternate",
 )
@@ -219,9 +222,9 @@ class Scheduling:
             case "seek", [Name() as loop], 0:
                 self._change(self.loops(loop), lambda old, _: seek(old))
                 self.body = mark_independent(self.body, self.facts)
-            case "pack", [Name() as loop], 0:
+            case "pack" | "tabulate", [Name() as loop], 0:
                 self._require_arranging(directive)
-                self.body = pack(self.body, self.facts, self.loops(loop))
+                self.body = (pack if directive.name == "pack" else tabulate)(self.body, self.facts, self.loops(loop))
             case "alternate", [Name() as loop, *rest], 0 if rest in ([], [1], [2]):
                 chosen = self.loops(loop)
                 self._require_arranging(directive)

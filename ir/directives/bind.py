@@ -64,6 +64,17 @@ def recheck(body: Body, facts: Facts, buffers: set[Buffer], around: Callable[[Fo
     return map_loops(body, facts, affected, check) if buffers else body
 
 
+def provable(body: Body, facts: Facts) -> Body:
+    """For text that is to be loaded again: where splits and fusions hide a loop's proof, it becomes a promise."""
+
+    def check(loop: For, here: Facts) -> Body:
+        if not classify(replace(loop, independent=False), here).ordered:
+            return (loop,)
+        return (replace(loop, promised=True) if loop.independent else replace(loop, kind="serial"),)
+
+    return map_loops(body, facts, is_concurrent, check)
+
+
 def check_axes(body: Body) -> None:
     for outer in filter(is_thread, loops(body)):
         for inner in filter(is_thread, loops(outer.body)):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ..analysis.accesses import nest, placed
+from ..analysis.accesses import placed
 from ..analysis.products import Factor
 from ..analysis.reductions import Update, reduction_in
-from ..build import cast, guarded
+from ..build import cast
 from ..facts import Facts, Path, loops_on
-from ..nodes import Alloc, Body, Buffer, Const, Expr, For, Load, Op, Stmt, Store, Var
-from ..simplify import renew
+from ..nodes import Body, Const, Expr, Load, Op, Stmt, Store, Var
 from ..types import BF16, F16, I8, DType
-from ..walk import breaks, is_static, loads, replace_statement, subexpressions, writes
-from .distribute import largest_extent
+from ..walk import is_static, replace_statement, subexpressions
 from .refusal import Refusal
+from .tabulate import Repeated
 
 WHOLE = {F16: (-2048, 2048), BF16: (-256, 256), I8: I8.limits}  # the integers that each type holds exactly
 
@@ -78,42 +77,11 @@ def pack(body: Body, facts: Facts, chosen: set[Var]) -> Body:
     while found := pending():
         stmt, path, product = found
         factor = product.computed[0]
-        around = reach(factor, path)
-        if not around:
+        packed = Repeated(stmt, path, cast(factor, product.dtype))
+        if not (around := packed.around):
             raise Refusal("the factor is under a condition, or the loop changes what it reads")
-        cell, filling = _panel(factor, product.dtype, around, facts.along(path[: -len(around)]))
+        cell, filling = packed.table("packed", facts)
         a, b = (cast(cell, factor.dtype) if each is factor else each for each in product.factors)
         rest = replace_statement((around[0],), stmt, (Store(product.cell, product.cell + a * b),))
         body = replace_statement(body, around[0], (*filling, *rest))
     return body
-
-
-def reach(factor: Expr, path: Path) -> list[For]:
-    """The innermost loops around a factor that leave its inputs alone, and run in full over a rectangle."""
-    around: list[For] = []
-    for step in path[::-1]:
-        if not isinstance(step, For) or breaks(step.body) or not factor.free.isdisjoint(writes([step])):
-            break
-        if step.kind != "serial" or not (is_static(step.start) and is_static(step.stop)):
-            break
-        if any(step.var in loop.start.free | loop.stop.free for loop in around):
-            break
-        around.insert(0, step)
-    return around
-
-
-def _panel(factor: Expr, dtype: DType, around: list[For], facts: Facts) -> tuple[Load, Body]:
-    """The element that stands for a factor, and the statements that set it. Axes keep their order in its reads."""
-    read = sorted(loads(factor), key=lambda load: -len(load.indices))
-    indices = [index for load in read[:1] for index in load.indices]
-
-    def axis(loop: For) -> int:
-        return max((n for n, index in enumerate(indices) if loop.var in index.free), default=-1)
-
-    own = sorted((loop for loop in around if loop.var in factor.free), key=axis)
-    name = f"{read[0].buffer.name if read else 'factor'}_packed"
-    buffer = Buffer(name, dtype, tuple(largest_extent(loop, facts) for loop in own))
-    cell = buffer[tuple(loop.var - loop.start for loop in own)]
-    running = [loop.start < loop.stop for loop in around if loop not in own]
-    free = tuple(replace(loop, independent=True, promised=False) for loop in own)
-    return cell, (Alloc(buffer), *renew(guarded(running, nest(free, (Store(cell, cast(factor, dtype)),)))))

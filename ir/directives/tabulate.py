@@ -1,0 +1,123 @@
+"""`tabulate`: what is dear to work out, and the same in every iteration of a loop, goes into a table beforehand."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from ..analysis.accesses import nest, operand_paths, placed
+from ..analysis.classes import needed_for
+from ..build import guarded
+from ..facts import Facts, Path, loops_on
+from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store, Var
+from ..simplify import remove_dead, renew, without
+from ..walk import (
+    breaks,
+    declared,
+    evaluated,
+    is_static,
+    loops,
+    reads,
+    replace_expressions,
+    replace_statement,
+    subexpressions,
+    writes,
+)
+from .distribute import largest_extent
+from .refusal import Refusal
+
+DEAR = frozenset("pow exp exp2 expm1 log log2 log1p sin cos tan asin acos atan2 tanh erf".split())
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """A value at a place in a kernel. If it is a variable, `work` gives it that value."""
+
+    stmt: Stmt
+    path: Path
+    value: Expr
+    work: Body = ()
+
+    @property
+    def free(self) -> set[Var | Buffer]:
+        return (reads(self.work) | self.value.free) - declared(self.work) - {loop.var for loop in loops(self.work)}
+
+    @property
+    def around(self) -> list[For]:
+        """The innermost loops that leave its inputs alone, and run in full over a rectangle."""
+        around: list[For] = []
+        harmless = is_static(self.value)
+        for step in (step for step in self.path[::-1] if not (harmless and isinstance(step, Expr))):
+            if not isinstance(step, For) or breaks(step.body) or not self.free.isdisjoint(writes([step])):
+                break
+            if step.kind != "serial" or not (is_static(step.start) and is_static(step.stop)):
+                break
+            if any(step.var in loop.start.free | loop.stop.free for loop in around):
+                break
+            around.insert(0, step)
+        return around
+
+    def table(self, suffix: str, facts: Facts) -> tuple[Load, Body]:
+        """The element that stands for it, and the statements that set that. Axes keep their order in its reads."""
+        nodes = (*subexpressions(self.value), *evaluated(self.work))
+        read = sorted((x for x in nodes if isinstance(x, Load)), key=lambda load: -len(load.indices))
+        indices, around = [index for load in read[:1] for index in load.indices], self.around
+
+        def axis(loop: For) -> int:
+            return max((n for n, index in enumerate(indices) if loop.var in index.free), default=-1)
+
+        own = sorted((loop for loop in around if loop.var in self.free), key=axis)
+        outside = facts.along(self.path[: self.path.index(around[0])])
+        name = f"{read[0].buffer.name if read else 'value'}_{suffix}"
+        buffer = Buffer(name, self.value.dtype, tuple(largest_extent(loop, outside) for loop in own))
+        cell = buffer[tuple(loop.var - loop.start for loop in own)]
+        running = [loop.start < loop.stop for loop in around if loop not in own]
+        free = tuple(replace(loop, independent=True, promised=False) for loop in own)
+        return cell, (Alloc(buffer), *renew(guarded(running, nest(free, (*self.work, Store(cell, self.value))))))
+
+
+def tabulate(body: Body, facts: Facts, chosen: Collection[Var]) -> Body:
+    before = body
+    while found := next((found for _, found in repeated(body, chosen)), None):
+        (cell, filling), outer = found.table("table", facts), found.around[0]
+        if found.work:
+            unset = without((outer,), declared(found.work) & found.value.free)
+            rest = remove_dead(replace_expressions(unset, {found.value: cell}))
+        else:
+            rest = replace_statement((outer,), found.stmt, replace_expressions((found.stmt,), {found.value: cell}))
+        body = replace_statement(body, outer, (*filling, *rest))
+    if body is before:
+        raise Refusal("that loop repeats no sum, and no function such as `exp`, that could go before it")
+    return body
+
+
+def repeated(body: Body, chosen: Collection[Var]) -> Iterator[tuple[Var, Repeated]]:
+    """What does not change with one of some loops, and can be moved out of it."""
+    for stmt, path in placed(body):
+        for var in (loop.var for loop in loops_on(path) if loop.var in chosen):
+            values = _dear(stmt.value, var) if isinstance(stmt, Store) else ()
+            for found in (*_sums(stmt, path), *(Repeated(stmt, path, value) for value in values)):
+                if var not in found.free and any(loop.var is var for loop in found.around):
+                    yield var, found
+
+
+def _dear(value: Expr, var: Var) -> Iterator[Expr]:
+    """The largest parts that hold a dear function, and depend on no more than it does."""
+    dear = [node for node in subexpressions(value) if isinstance(node, Op) and node.op in DEAR and var not in node.free]
+    if any(_variables(node) == _variables(value) for node in dear):
+        yield value
+    elif dear:
+        yield from (x for part, path in operand_paths(value) if is_static(part) or not path for x in _dear(part, var))
+
+
+def _variables(value: Expr) -> set[Var | Buffer]:
+    return {symbol for symbol in value.free if isinstance(symbol, Var) or not symbol.shape}
+
+
+def _sums(stmt: Stmt, path: Path) -> Iterator[Repeated]:
+    """A variable that takes a loop to work out, and that nothing reads until it is complete."""
+    if isinstance(stmt, Alloc) and not stmt.buffer.shape and isinstance(loop := path[-1], For):
+        variable = stmt.buffer
+        last = max((n for n, other in enumerate(loop.body) if variable in writes([other])), default=-1)
+        setting = tuple(other for other in loop.body[: last + 1] if other is not stmt)
+        work = (stmt, *needed_for(setting, {variable}))
+        if any(loops(work)) and writes(work) <= declared(work) and variable not in reads(without(setting, {variable})):
+            yield Repeated(stmt, path, variable[()], work)
