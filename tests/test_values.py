@@ -265,3 +265,14 @@ kernel k(W: u32[N], out F: f32[3, N], out I: i64[6, N]):
     np.testing.assert_array_equal(floats, [view.astype(np.float32) for view in views])
     np.testing.assert_array_equal(ints[:3], [bits(x), bits(x.astype(np.float16)), (-x).view(np.int32)])
     np.testing.assert_array_equal(ints[3:], [words % 999 + 1, x // 7, x % 10 == 0])
+
+
+def test_remainders_of_floats_are_exact_in_every_lane():
+    text = "kernel f(A: T[N], B: T[N], out Y: T[N]):\n    for i in range(N):\n        Y[i] = A[i] % B[i]\nT = f32\n"
+    random = np.random.default_rng(0)
+    for name, dtype in ("f32", np.float32), ("f64", np.float64):
+        b = random.normal(size=1 << 16).astype(dtype)
+        a = b * (2 ** random.uniform(0, 22, b.shape)).round().astype(dtype)  # as near a whole quotient as can be
+        a[:3], b[20:23] = (np.inf, np.nan, 1e30), (np.inf, 0, -np.inf)
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(tkc.parse(text, T=name).f.on("opencl")(a, b), a % b)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from ..analysis.accesses import accesses, map_loops, operand_paths, placed
-from ..build import all_of, guarded, loop_over, negate, select, within, zero
+from ..build import all_of, guarded, loop_over, negate, product, select, within, zero
 from ..evaluate import evaluate
 from ..facts import Facts, extent_of
 from ..linear import Linear
@@ -159,6 +159,18 @@ class Widener:
     def only(self, value: Expr, facts: Facts, mask: Mask) -> Expr:
         return Op("masked", (value, self.vector(all_of(mask), facts, ())), value.dtype)
 
+    def read_where(self, whole: Load, facts: Facts, mask: Mask) -> Expr:
+        """Only 32-bit lanes have a quick masked load, so others read the whole vector if it lies in their tensor."""
+        masked = self.only(whole, facts, mask)
+        if whole.dtype.bits == 32 or whole.buffer not in self.inputs or not all(map(is_static, whole.indices)):
+            return masked
+        place, count = flat_form(whole, facts).expr, product(whole.buffer.shape)
+        plain = replace(whole, indices=(*[ZERO] * (len(whole.indices) - 1), place))
+        array = Buffer(whole.buffer.name, whole.dtype.scalar, (self.loop.stop,), "local")
+        cell, inside = Load(array, (ZERO,), whole.dtype), simplify(within([place], [count - (self.count - 1)]), facts)
+        self.setup += (Alloc(array), If(inside, (Store(cell, plain),), (Store(cell, masked),)))
+        return cell
+
     def keep(self, name: str, value: Expr) -> Load:
         """Stores a vector, and gives one lane's element of it."""
         array = Buffer(name, value.dtype.scalar, (self.loop.stop,), "local")
@@ -236,7 +248,7 @@ class Widener:
             case Load() if not self.safe(expr, facts, mask):
                 steady = all(self.safe(index, facts, mask) for index in expr.indices)
                 if steady and expr.buffer in self.globals and (whole := self.run(expr, facts)):
-                    return self.only(whole, facts, mask)
+                    return self.read_where(whole, facts, mask)
                 if steady and expr.buffer in self.inputs and all(holds(n > 0, facts) for n in expr.buffer.shape):
                     return Op("pack", self.gathered(self.steered(expr, facts), facts), dtype)
                 cell = self.keep(expr.buffer.name, Op("broadcast", (zero(expr.dtype),), dtype))
