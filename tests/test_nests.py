@@ -400,3 +400,21 @@ def test_a_value_that_cannot_go_before_a_loop_is_not_tabulated(line):
     head = SIMILARITY.partition("dot")[0]
     with pytest.raises(tkc.CompileError, match="repeats no sum"):
         tkc.parse(f"{head}{line}\nschedule s for f:\n    tabulate(j)\n")
+
+
+LAYERS = """
+kernel f(X: f32[B, D], U: f32[H, D], V: f32[D, H], out Y: f32[B, D]):
+    for b, h in grid(B, H):
+        z = 0.0
+        for i in range(D):
+            z += X[b, i] * U[h, i]
+        for o in range(D):
+            Y[b, o] += max(z, 0.0) * V[o, h]
+"""
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_layers_written_a_row_at_a_time_become_two_products(target):
+    compiled = build(LAYERS, target, B=2048, D=512, H=512)
+    assert {"U", "V"} <= {str(d.arguments[0]) for d in compiled.directives if d.name == "stage"}
+    check(LAYERS, compiled, X=numbers(5, 7), U=numbers(3, 7), V=numbers(7, 3))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..build import guarded, negate, variable, within
+from ..build import binary, guarded, negate, variable, within
 from ..facts import Facts
 from ..linear import linear
 from ..nodes import Alloc, Body, Buffer, Expr, For, If, Load, Op, Stmt, Store
@@ -29,7 +29,7 @@ from ..walk import (
 from .accesses import Access, accesses_to, map_loops
 from .classes import classify, needed_for
 from .polyhedra import System, too_hard
-from .reductions import reduction_in
+from .reductions import Selection, reduction_in
 from .variables import starts_read
 
 LARGEST_REPEATED = 24  # nodes
@@ -50,7 +50,7 @@ def carry_in_variables(body: Body, facts: Facts) -> Body:
                 if carried := carry(loop, here, store, found):
                     return carried
         leading = (_leading(loop, stmt) for stmt in loop.body if isinstance(stmt, If))
-        return next(filter(None, leading), None) or _delaying(loop, here) or (loop,)
+        return next(filter(None, leading), None) or _delaying(loop, here) or _extremes(loop, here)
 
     return map_loops(body, facts, lambda loop: loop.kind == "serial" and not breaks(loop.body), change)
 
@@ -108,6 +108,22 @@ def _leading(loop: For, test: If) -> Body | None:
                 body = replace_statement(loop.body, test, (If(condition, (Store(top[()], new), store)),))
                 return guarded([loop.start < loop.stop], (*setup, replace(loop, body=body)))
     return None
+
+
+def _extremes(loop: For, facts: Facts) -> Body:
+    """`if x > top[k]: top[k] = x` as a `max`, where only that can be a scatter or a scan."""
+
+    def update(stmt: Stmt) -> Body:
+        found = reduction_in(stmt) if isinstance(stmt, If) else None
+        if not isinstance(found, Selection) or len(found.cells) > 1:
+            return (stmt,)
+        (cell,), (key,) = found.cells, found.operands
+        number = [key.equals(key)] * key.dtype.is_float
+        return guarded([*found.provided, *number], (Store(cell, binary("min" if found.least else "max", cell, key)),))
+
+    changed = replace(loop, body=transform(loop.body, update))
+    frees = changed != loop and classify(loop, facts).ordered and not classify(changed, facts).ordered
+    return (changed if frees else loop,)
 
 
 def _delaying(loop: For, facts: Facts) -> Body | None:

@@ -63,7 +63,8 @@ class Bands:
                 yield Move("distribute", (loop.var,), frees=1, grows=True)
             elif not loop.independent and self._is_long(loop) and any(map(self._is_long, loops(loop.body))):
                 alone = self.sizes.runs(around) < 8 * self.target.units and self.target.kind == "gpu"
-                yield Move("distribute", (loop.var,), frees=2, grows=alone and self.arranged.kind(loop) != "ordered")
+                pays = alone or self._shares_a_matrix(loop, around)
+                yield Move("distribute", (loop.var,), frees=2, grows=pays and self.arranged.kind(loop) != "ordered")
 
     def lookups(self) -> Iterator[Move]:
         """Offsets and positions that a short loop takes from a table are worth knowing as constants."""
@@ -227,6 +228,13 @@ class Bands:
         heavy = not loop.independent and self._is_long(loop) and free >= max(64, work(loop.body) * 0.75)
         deep = sum(map(self._is_long, loops(loop.body))) > 1 and any(any(loops(x.body)) for x in loops(loop.body))
         return heavy and (deep or self.arranged.kind(loop) != "reduction")
+
+    def _shares_a_matrix(self, loop: For, around: list[For]) -> bool:
+        """Whether many rows go through the same weights, so that each inner loop would be a product of matrices."""
+        rows = {x.var for x in around if x.independent and self._is_long(x)}
+        reads = (a for a in accesses(loop.body) if not a.write and loop.var in a.load.free and rows - a.load.free)
+        shared = {x.var for a in reads for x in a.loops if x.var in a.load.free and self._is_long(x)}
+        return len(shared) > 1 and self.sizes.is_fixed(loop)
 
     def _has_a_chain(self, loop: For, around: list[For]) -> bool:
         """Whether each point has a long loop that one lane must run, and then another that many could share."""
