@@ -60,8 +60,15 @@ class Facts:
 
     def assuming(self, condition: Expr) -> Facts:
         margins = (margin for part in conjuncts(condition) if is_static(part) for margin in self.margins(part))
-        known = [fact for margin in margins for fact in self._with_factors(margin)]
+        known = [fact for margin in margins for fact in (*self._with_factors(margin), *self._undivided(margin))]
         return Facts(self.ranges, (*self.known, *known), (*self.path, condition), self.intervals)
+
+    def _undivided(self, fact: Linear) -> Iterator[Linear]:
+        """`a // 8 < n` says that `a < 8 * n`."""
+        for atom, coefficient in fact.terms.items():
+            match atom:
+                case Op("floordiv", (a, Const(int(d)))) if coefficient == -1 and d > 0 and not self.may_wrap(a):
+                    yield (fact + Linear({atom: 1}) + 1) * d - linear(a) - 1
 
     def _with_factors(self, fact: Linear) -> tuple[Linear, ...]:
         """A fact and, if it makes a multiple of a size positive, that the size is."""

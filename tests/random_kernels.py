@@ -195,7 +195,7 @@ class Writer:
         kinds += [self.arg_min, self.scan, self.compaction, self.scatter, self.search, self.recurrence, self.stepping]
         kinds += [self.crossing, self.interior, self.revisiting] * 4 * self.wider
         idioms = [self.carried, self.finding, self.masked, self.bordered, self.counted, self.walking, self.repeating]
-        kinds += [self.carried, *idioms] * 8 * self.carrying
+        kinds += [self.carried, self.ragged, *idioms] * 8 * self.carrying
         for _ in range(self.pick([1, 1, 1, 1, 2])):
             if len(loops) < 2 and self.chance(0.6) and len(self.lines) < 12:
                 with self.loop(loops) as inner, self.perhaps_guarded(inner, 0.1):
@@ -463,6 +463,18 @@ class Writer:
             power = f"{self.type}(2 ** ({exponent} % 3))"
             power = f"({power} if {self.condition(inner)} else 0)" if self.chance(0.4) else power
             self.line(f"{self.result(inner)} = {name} + {power}")
+
+    def ragged(self, loops):
+        """A loop over the used part of a padded row, whose length may be wrong."""
+        total, i = self.variable(loops), "ijklmnpq"[len(loops)]
+        with self.block(f"for {i} in range({self.position(loops)})"):
+            inner = [*loops, Loop(i, self.pick([str(TABLE), str(TABLE), "3"]))]
+            self.pick([self.reduction, self.store])(inner)
+            self.update(total, inner)
+            if self.chance(0.3):
+                cell = self.result(loops, Loop("@", str(TABLE + 1)))
+                self.line(f"{cell.replace('@', i)} += {self.read(inner)}", f"{cell.replace('@', f'{i} + 1')} -= 1")
+        self.line(f"{self.result(loops)} = {total}")
 
     def stepping(self, loops):
         """Computes a tensor from itself several times, through a second one."""

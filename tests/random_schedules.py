@@ -10,7 +10,7 @@ from tkc.ir.directives.bind import AXES
 from tkc.ir.errors import CompileError
 from tkc.ir.nodes import Alloc, Buffer, For
 from tkc.ir.schedule import Directive, Name
-from tkc.ir.walk import breaks, declared, loops, uses
+from tkc.ir.walk import breaks, declared, is_static, loops, uses
 
 
 class Author:
@@ -115,7 +115,7 @@ class Author:
     def unorder(self):
         """The directives that free a loop of repeated work, of its `break` and of its variables."""
         for loop in self.chain()[self.pick([0, 0, 1]) :][:1]:
-            self.add("tabulate", self.name(loop.var))
+            self.add("tabulate" if is_static(loop.stop) else "cap", self.name(loop.var))
             if breaks(loop.body):
                 self.add("seek", self.name(loop.var))
             if not loop.independent:

@@ -36,9 +36,9 @@ def test_a_loop_over_pairs_becomes_two_sums(target):
 @pytest.mark.parametrize(
     ("change", "directive", "message"),
     [
-        (("X[i] * X[j]", "X[i] * Y[j]"), "duplicate(j)", "both copies would depend on Y"),
-        (("Y[j] -=", "Y[j] ="), "duplicate(j)", "both copies would depend on Y"),
-        (("Y[j] -=", "Y[i] -="), "duplicate(j)", "one that does not"),
+        (("X[i] * X[j]", "X[i] * Y[j]"), "duplicate(j)", "several copies would depend on Y"),
+        (("Y[j] -=", "Y[j] ="), "duplicate(j)", "several copies would depend on Y"),
+        (("Y[j] -=", "Y[i] -="), "duplicate(j)", "must write several elements"),
         (("for j", "a = Y[i]\n        for j"), "absorb(j)", "only set variables that it leaves alone"),
         (("Y[j] -=", "Y[j] ="), "subtotal(j)", "does not update one element"),
     ],
@@ -418,3 +418,44 @@ def test_layers_written_a_row_at_a_time_become_two_products(target):
     compiled = build(LAYERS, target, B=2048, D=512, H=512)
     assert {"U", "V"} <= {str(d.arguments[0]) for d in compiled.directives if d.name == "stage"}
     check(LAYERS, compiled, X=numbers(5, 7), U=numbers(3, 7), V=numbers(7, 3))
+
+
+PADDED = """
+kernel f(X: f16[B, T, D], W: f16[Q, D], length: i32[B], out Y: f32[B, Q]):
+    for b, q in grid(B, Q):
+        for t in range(length[b]):
+            dot = 0.0
+            for d in range(D):
+                dot += X[b, t, d] * W[q, d]
+            Y[b, q] = max(Y[b, q], dot)
+"""
+
+
+def test_a_product_over_ragged_rows_reaches_the_matrix_unit():
+    assert {"cap", "tensorize"} <= used(build(PADDED, fixed={"B": 999, "T": 90, "D": 128, "Q": 32}))
+
+
+def test_a_capped_loop_ignores_the_padding_and_still_refuses_a_length_past_it():
+    kernel = tkc.parse(PADDED + "schedule s for f:\n    cap(t)\n    parallel(b)\n").f.on("opencl")
+    x, w = numbers(3, 4, 5).astype("f2"), numbers(2, 5).astype("f2")
+    x[0], x[1, 2:] = np.nan, np.inf
+    wanted = [np.zeros(2), (x[1, :2] @ w.T).max(0).clip(0), (x[2] @ w.T).max(0).clip(0)]
+    np.testing.assert_array_equal(kernel(x, w, np.int32([-1, 2, 4])), wanted)
+    with pytest.raises(tkc.BoundsError, match=r"X\[b, t, d\]"):
+        kernel(x, w, np.int32([0, 2, 5]))
+
+
+FLUXES = """
+kernel f(X: f32[H, W], out Y: f32[H, W]):
+    for y, x in grid(H - 1, W - 1):
+        across, down = X[y, x + 1] - X[y, x], X[y + 1, x] - X[y, x]
+        Y[y, x] += across + down
+        Y[y, x + 1] -= across
+        Y[y + 1, x] -= down
+"""
+
+
+def test_fluxes_between_neighbours_need_no_atomics_on_a_cpu():
+    compiled = build(FLUXES, CPU, H=2048, W=2048)
+    assert not atomics(compiled) and min(threads(compiled, H=2048, W=2048)) > 1
+    check(FLUXES, compiled, X=numbers(7, 37))

@@ -1,15 +1,16 @@
 """Proving that indices stay inside their tensors, or arranging for them to be tested."""
 
 from dataclasses import replace
+from itertools import product
 
-from ..build import negate
+from ..build import all_of, any_of, negate, within
 from ..errors import CompileError
 from ..facts import Facts
 from ..linear import linear
-from ..nodes import Body, Const, Expr, Kernel, Load, Require, Stmt, Store, Var
+from ..nodes import Body, Const, Expr, For, Kernel, Load, Require, Stmt, Store, Var
 from ..printer import show
 from ..simplify import holds, simplify
-from ..walk import is_static, map_own, substitute, with_operands
+from ..walk import breaks, is_static, map_own, substitute, with_operands
 from .accesses import map_inside, operand_paths
 from .polyhedra import System, sizes_in, too_hard
 
@@ -17,13 +18,14 @@ from .polyhedra import System, sizes_in, too_hard
 def prove_bounds(kernel: Kernel) -> Kernel:
     """Refuses an access that always fails, requires the sizes that others need, and marks the rest `checked`."""
     requires: dict[Expr, Require] = {}
+    top = Facts.of(kernel)
 
     def expression(expr: Expr, facts: Facts, verb: str = "reads") -> Expr:
         if is_static(expr):
             return expr
         expr = with_operands(expr, tuple(expression(e, facts.along(path)) for e, path in operand_paths(expr)))
         if isinstance(expr, Load):
-            safe = [_prove(expr, verb, axis, facts, requires) for axis in range(len(expr.indices))]
+            safe = [_prove(expr, verb, axis, facts, requires, len(top.path)) for axis in range(len(expr.indices))]
             return expr if all(safe) else replace(expr, checked=True)
         return expr
 
@@ -34,11 +36,12 @@ def prove_bounds(kernel: Kernel) -> Kernel:
         written = stmt.target if isinstance(stmt, Store) else None
         return map_own(stmt, lambda expr: expression(expr, facts, "writes" if expr is written else "reads"))
 
-    proved = body(kernel.body, Facts.of(kernel))
+    proved = body(kernel.body, top)
     return replace(kernel, body=proved, requires=(*kernel.requires, *requires.values()))
 
 
-def _prove(load: Load, verb: str, axis: int, facts: Facts, requires: dict[Expr, Require]) -> bool:
+def _prove(load: Load, verb: str, axis: int, facts: Facts, requires: dict[Expr, Require], asserted: int) -> bool:
+    """The first `asserted` steps of the path are the kernel's assertions."""
     index, extent = load.indices[axis], load.buffer.shape[axis]
     if holds(index >= 0, facts) and holds(index < extent, facts):
         return True
@@ -49,17 +52,35 @@ def _prove(load: Load, verb: str, axis: int, facts: Facts, requires: dict[Expr, 
         outside = system.points(f"({position} < 0 or {position} >= {limit})")
         if outside.is_empty():
             return True
-        if not system.exact:
+        if system.exact:
+            running, failing = system.points().params(), outside.params()
+            if running.is_subset(failing) and all(isinstance(atom, Var) for atom in system.parameters):
+                raise _refusal(load, verb, axis, facts, system, names, system.example(outside))
+            condition = simplify(negate(system.expression(failing.coalesce())), Facts())
+        elif (at_corners := _corners(index, extent, facts, asserted)) is None:
             return False
-        running, failing = system.points().params(), outside.params()
-        if running.is_subset(failing) and all(isinstance(atom, Var) for atom in system.parameters):
-            raise _refusal(load, verb, axis, facts, system, names, system.example(outside))
-        condition = simplify(negate(system.expression(failing.coalesce())), Facts())
+        else:
+            condition = at_corners
     except too_hard():
         return False
     message = f"{show(load)} would leave {load.buffer.name}: this call needs {show(condition)}"
     requires.setdefault(condition, Require(condition, message, load.span, "bounds"))
     return True
+
+
+def _corners(index: Expr, extent: Expr, facts: Facts, asserted: int) -> Expr | None:
+    """The condition for `first + i * stride + j`, which is furthest out at the corners of a box that is run in full."""
+    loops, variables = facts.loops, {loop.var for loop in facts.loops}
+    moving = [loop for loop in loops if loop.var in index.free]
+    ends = [end for loop in loops for end in (loop.start, loop.stop)]
+    box = all(isinstance(step, For) and not breaks(step.body) for step in facts.path[asserted:])
+    if not box or len(moving) > 4 or not all(is_static(x) and variables.isdisjoint(x.free) for x in ends):
+        return None
+    if not is_static(index) or facts.may_wrap(index) or not all(linear(index).stride(x.var) for x in moving):
+        return None
+    corners = product(*(((x.var, x.start), (x.var, x.stop - 1)) for x in moving))
+    inside = all_of(within([substitute(index, dict(corner))], [extent]) for corner in corners)
+    return simplify(any_of([*(x.stop <= x.start for x in loops), inside]), facts.outermost)
 
 
 def _refusal(

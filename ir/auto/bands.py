@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 from ..analysis.accesses import accesses, accesses_to
 from ..analysis.reductions import reduction_in
 from ..directives.absorb import prelude
+from ..directives.cap import along_a_row
 from ..directives.subtotal import steady_update
 from ..directives.tabulate import DEAR, repeated
 from ..directives.unfuse import divisors
@@ -41,7 +42,7 @@ class Bands:
                 yield from (
                     Move("reorder", (other.var, *(x.var for x in nested[:n])), frees=1)
                     for n, other in enumerate(nested)
-                    if other.independent and other.kind == "serial"
+                    if other.independent and other.kind == "serial" and not self._is_too_few_lanes(other, loop)
                 )
                 if len(inner) > 1 and not any(step.independent for step in around):
                     if self._is_light_stencil(inner[0]):
@@ -91,6 +92,14 @@ class Bands:
             if self.arranged.repeats(found) >= 16 and cost * sizes.runs(loops_on(found.path)) >= least:
                 yield Move("tabulate", (var,), grows=True)
 
+    def paddings(self) -> Iterator[Move]:
+        """If each element of a ragged row is used many times, a GPU gains more from tiles than padding wastes."""
+        for loop, around in self.arranged.free_loops() if self.target.kind == "gpu" else ():
+            if not is_static(loop.stop) and any(x.var in loop.stop.free for x in around) and any(loops(loop.body)):
+                rows = (a for a in along_a_row(loop) if not a.write and len(a.load.indices) > 2)
+                if any(self.sizes.runs([*around, loop, *a.loops]) >= 8 * self.sizes.count(a.buffer) for a in rows):
+                    yield Move("cap", (loop.var,))
+
     def preludes(self) -> Iterator[Move]:
         """Cheap variables between two loops go inside, and the driver's compiler takes them out again."""
         for loop, around in self.arranged.free_loops():
@@ -109,6 +118,15 @@ class Bands:
                 along = any(loop.var not in cell and not cell.isdisjoint({outer.var, *own}) for cell in cells)
                 if across and along and "ordered" not in map(self.arranged.kind, (loop, outer)):
                     yield Move("duplicate", (outer.var, loop.var), 2, True, partial(_uncross, outer.var, loop.var))
+
+    def fluxes(self) -> Iterator[Move]:
+        """A loop that adds to a few neighbours runs once for each, which is cheaper than a CPU's atomics."""
+        for loop, around in self.arranged.free_loops() if self.target.kind == "cpu" else ():
+            cells = {a.load for a in accesses(loop.body, lambda b: bool(b.shape)) if a.write and not loop.independent}
+            plain = all(loop.var in cell.free and all(map(is_static, cell.indices)) for cell in cells)
+            if 1 < len(cells) <= 8 and plain and not any(loops(loop.body)) and self.arranged.kind(loop) == "scatter":
+                write = partial(_uncross, around[-1].var, loop.var) if around and not around[-1].independent else None
+                yield Move("duplicate", (loop.var,), frees=1, write=write)
 
     def subtotals(self) -> Iterator[Move]:
         """A sum goes to a variable if no tile could hold its element: data chooses it, or others are used beside it."""
@@ -203,6 +221,11 @@ class Bands:
             return False
         near = all(ref.affine and spread <= 2 for ref in nest.references for _, spread, _ in ref.axes)
         return near and sum(cost for _, cost in nest.operations) <= 12
+
+    def _is_too_few_lanes(self, loop: For, summing: For) -> bool:
+        """Whether a CPU is better off with chunks of a long sum than with a tiny triangle of results outside it."""
+        tiny = self.target.kind == "cpu" and self.sizes.trips[loop.var] < 8 and self.sizes.trips[summing.var] >= 4096
+        return tiny and any(loop.var in end.free for x in loops(loop.body) for end in expressions(x))
 
     def _is_long(self, loop: For) -> bool:
         return self.sizes.trips[loop.var] >= 16

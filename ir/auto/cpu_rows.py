@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from functools import partial
+from math import ceil
 
+from ..nodes import Buffer
 from ..walk import by_name, loops
 from .cpu_tiles import TASK, cpu_lanes
-from .rows import Rows
+from .rows import Rows, Sweep
 from .script import Option, Script
 from .search import power_below
 
@@ -36,7 +38,9 @@ class CpuRows(Rows):
         script.bind_blocks(blocks)
         for sweep in self.sweeps:
             variables = [loop.var for loop in sweep.loops]
-            joined = sweep.dense and (sweep.found.kind != "parallel" or spread)
+            joined = (sweep.dense and (sweep.found.kind != "parallel" or spread)) or bool(
+                spread and sweep.found.scatters
+            )
             var, last = script.fuse(variables) if joined else variables[-1], variables[-1]
             scalar = sweep.found.scatters or any(ref.scattered(last) for ref in nest.references)
             length = sweep.trips if joined else nest.trips(last)
@@ -46,16 +50,23 @@ class CpuRows(Rows):
                 script.mark(variables[0], "block.x")
                 continue
             share = power_below(sweep.trips * nest.points // (8 * units * lanes)) if spread else 1
+            private, share = self._private_bins(sweep, share) if spread else ([], share)
             plain = sweep.found.kind == "reduction" and not sweep.found.ties and not any(loops(sweep.loops[-1].body))
             chains = max(CHAINS // rows, 1) if plain and lanes > 1 and sweep.trips >= 8 * CHAINS * lanes else 1
             unrolled = 4 if sweep.found.scatters and share >= 64 and not any(loops(sweep.loops[-1].body)) else 1
-            steps = min(max(share // chains // unrolled, 1), 1 << 20)
+            steps = min(ceil(share / chains / unrolled), 1 << 20)
             parts = script.split(var, "b" if spread else "o", s=steps, u=unrolled, v=chains, i=lanes)
             script.mark(parts.get("u"), "unroll")  # the speed of so short a loop would hang on its address
             script.mark(parts.get("v"), "vthread")
             script.mark(parts.get("i"), "vectorize")
             if spread:
                 script.add("bind", parts["b"], "block.x")
-                for bins in by_name(sweep.found.scatters):
-                    if nest.sizes.count(bins) * 2 <= share * nest.sizes.runs(loops(sweep.loops[-1].body)):
-                        script.stage(bins, parts["b"], "local")
+                for bins in private:
+                    script.stage(bins, parts["b"], "local")
+
+    def _private_bins(self, sweep: Sweep, share: int) -> tuple[list[Buffer], int]:
+        """What each block should scatter into a copy of, and a share that dwarfs the atomics which merge those."""
+        sizes, most = self.nest.sizes, ceil(sweep.trips * self.nest.points / self.target.units)
+        each = sizes.runs(loops(sweep.loops[-1].body))
+        private = [bins for bins in by_name(sweep.found.scatters) if 2 * sizes.count(bins) <= most * each]
+        return private, max(share, min(16 * sum(map(sizes.count, private)) // each, most))

@@ -6,6 +6,7 @@ from math import ceil, inf, prod
 
 from ..nodes import For, Var
 from ..target import Target
+from ..walk import breaks, loops
 from .nest import Nest
 from .references import Reference
 from .script import Script
@@ -37,6 +38,7 @@ class CpuTiles:
         self.loops = [lane, *(loop for loop in nest.axes if loop is not lane)]
         self.axes = [loop.var for loop in self.loops]
         self.lanes = cpu_lanes(nest, target, nest.trips(lane))
+        self.registers = 32 if target.vector_bytes >= 64 else 16
         self.inners = [Inner.of(nest, depth) for depth in range(len(unrollable(nest)) + 1)]
 
     def options(self) -> Iterator[Callable[[Script], None]]:
@@ -89,7 +91,7 @@ class CpuTiles:
         nest, lane = self.nest, self.axes[0]
         vectors, inner = dict(zip(self.axes, point, strict=False)), self.inners[point[-1] - 1]
         cells = vectors | {lane: vectors[lane] * self.lanes}
-        area, available = prod(vectors.values()), 32 if self.target.vector_bytes >= 64 else 16
+        area, available = prod(vectors.values()), self.registers
         turns = prod(nest.trips(loop) for loop in nest.hot if loop.var not in inner.unrolled)
         border = border_share(nest, cells)
         cut = border if any(vectors[var] > 1 for var in nest.bordered) else border / 4
@@ -145,6 +147,15 @@ class CpuTiles:
         near = any(vectors[var] > 1 and row <= ref.strides[var] < PAGE / ref.bytes for var in self.axes[1:])
         return near and row >= 64 and not self.nest.hot and self.nest.bytes > 8 * SECOND_LEVEL
 
+    def _rows_of_sums(self, inner: Inner) -> Iterator[For]:
+        """Inner loops that make one long sum after another. Several at a time fill the registers that a tile leaves."""
+        for loop in self.nest.inner.values() if self.nest.regular else ():
+            inside = list(loops(loop.body))
+            if loop.independent and loop.kind == "serial" and loop.span and len(inside) == 1:
+                even = loop.var not in inside[0].start.free | inside[0].stop.free and not breaks(inside[0].body)
+                if even and not inside[0].independent and inner.unrolled.keys().isdisjoint([loop.var, inside[0].var]):
+                    yield loop
+
     def write(self, vectors: dict[Var, int], inner: Inner, script: Script) -> None:
         nest, lane = self.nest, self.axes[0]
         cells = vectors | {lane: vectors[lane] * self.lanes}
@@ -182,6 +193,9 @@ class CpuTiles:
         for var in vector:
             script.add("vectorize", var)
         inner.unroll(script)
+        for loop in self._rows_of_sums(inner):
+            together = power_below(min(self.registers // 2 // prod(vectors.values()), nest.trips(loop) // 4))
+            script.mark(script.split(loop.var, "o", v=together).get("v"), "vthread")
         innermost = (blocks + serial)[-1]
         for buffer in nest.fused:
             script.add("compute_at", buffer, innermost)

@@ -72,11 +72,13 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
     arranged.arrange(
         bands.lookups,
         bands.flattenings,
+        bands.paddings,
         bands.preludes,
         bands.tables,
         ordered.inspections,
         bands.gatherings,
         bands.crossings,
+        bands.fluxes,
         bands.moves,
         matrices.packings,
         matrices.isolations,

@@ -20,6 +20,7 @@ from ..walk import loops, uses
 from .absorb import absorb
 from .alternate import alternate
 from .bind import AXES, check_axes, mark
+from .cap import cap
 from .claim import claim
 from .distribute import separate
 from .duplicate import duplicate
@@ -47,6 +48,7 @@ from .unfuse import unfuse
 USAGE = {
     "split": "a, b = split(i, 8)",
     "pad": "pad(i, 1) or pad(i)",
+    "cap": "cap(t)",
     "tile": "io, jo, ii, ji = tile(i, j, 64, 64)",
     "fuse": "f = fuse(i, j)",
     "unfuse": "y, x = unfuse(f)",
@@ -77,6 +79,7 @@ USAGE = {
 }
 # While only these have run, zeros are still implicit.
 ARRANGING = (
+    "cap",
     "unfuse",
     "reorder",
     "distribute",
@@ -203,8 +206,8 @@ class Scheduling:
                 self.body = mark_independent(self.body, self.facts)
             case "subtotal", [Name() as loop], 0:
                 self._change(self.loops(loop), subtotal)
-            case "expand", [Name() as loop], 0:
-                self._change(self.loops(loop), expand)
+            case "expand" | "cap", [Name() as loop], 0:
+                self._change(self.loops(loop), expand if directive.name == "expand" else cap)
                 self.body = mark_independent(self.body, self.facts)
             case "merge", [Name() as first, Name() as second], 0:
                 pair = self.loops(first), self.loops(second)

@@ -1,30 +1,33 @@
-"""`duplicate`: a loop that writes both along itself and to one place runs twice, once for each."""
+"""`duplicate`: a loop whose stores get in each other's way runs once for each."""
+
+from itertools import permutations
 
 from ..analysis.accesses import accesses
 from ..analysis.classes import reductions_of
 from ..analysis.reductions import Update
-from ..nodes import Body, For, Load, Store
+from ..nodes import Body, Buffer, For, Load, Store, Var
 from ..simplify import remove_dead, renew, without
-from ..walk import breaks, by_name, declared, reads, transform, writes
+from ..walk import breaks, by_name, declared, transform, uses, writes
 from .refusal import Refusal
 
 
 def duplicate(loop: For) -> Body:
-    """The first copy keeps the stores whose element does not name the loop's variable, and the second the others."""
+    """One copy for the stores that do not move with the loop and one for the rest or, if all do, one for each."""
     outside = writes(loop.body) - declared(loop.body)
-    stores = {a.load for a in accesses(loop.body, outside.__contains__) if a.write}
+    stores = dict.fromkeys(a.load for a in accesses(loop.body, outside.__contains__) if a.write)
     moving = {cell for cell in stores if loop.var in cell.free}
     if breaks(loop.body) or loop.kind != "serial":
         raise Refusal(f"cannot duplicate {loop.var.name}: it is bound, or has a `break`")
-    if not moving or moving == stores:
-        raise Refusal(f"{loop.var.name} must write both an element that moves with it and one that does not")
-    first, second = _dropping(loop, moving), _dropping(loop, stores - moving)
-    common = writes(first) & (reads(second) | writes(second)) | writes(second) & reads(first)
+    if not moving or len(stores) < 2:
+        raise Refusal(f"{loop.var.name} must write several elements, of which one moves with it")
+    groups = [{cell} for cell in stores] if moving == stores.keys() else [stores.keys() - moving, moving]
+    copies = [_dropping(loop, stores.keys() - group) for group in groups]
+    common = set[Var | Buffer]().union(*(writes(a) & uses(b) for a, b in permutations(copies, 2)))
     for buffer in by_name(outside & (common | loop.start.free | loop.stop.free)):
         found = reductions_of((loop,), buffer)
         if not (found.alone and isinstance(found.members[0], Update)):
-            raise Refusal(f"cannot duplicate {loop.var.name}: both copies would depend on {buffer.name}")
-    return renew(first) + renew(second)
+            raise Refusal(f"cannot duplicate {loop.var.name}: several copies would depend on {buffer.name}")
+    return tuple(stmt for copy in copies for stmt in renew(copy))
 
 
 def _dropping(loop: For, cells: set[Load]) -> Body:

@@ -10,7 +10,7 @@ from ..linear import Linear
 from ..nodes import FALSE, ZERO, Alloc, Body, Break, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from ..plan import Atomic, Barrier
 from ..simplify import flat_form, holds, simplify
-from ..types import BOOL
+from ..types import BOOL, F16
 from ..walk import (
     breaks,
     declared,
@@ -238,7 +238,8 @@ class Widener:
 
     def vector(self, expr: Expr, facts: Facts, mask: Mask) -> Expr:
         dtype = expr.dtype.vector(self.count)
-        if self.lane not in expr.free:
+        half = isinstance(expr, Op) and expr.op == "cast" and expr.args[0].dtype == F16  # one instruction in a vector
+        if self.lane not in expr.free and not half:
             return Op("broadcast", (self.scalar(expr, facts, mask),), dtype)
         if expr.free == {self.lane} and (isinstance(expr, Var) or expr.dtype == BOOL):
             return Op(
