@@ -352,6 +352,15 @@ def test_far_from_a_border_whole_vectors_are_read_with_no_test(body, fixed):
     check(text, compiled, X=numbers(1000))
 
 
+def test_an_index_that_wraps_around_keeps_its_remainder():
+    text = """
+kernel f(X: f32[N], out Y: f32[N]):
+    for x in range(N):
+        Y[x] = X[(x * 0x3E3779B97F4A7C15 + 5) % N]
+"""
+    check(text, build(text, CPU, N=1 << 22), X=numbers(50))
+
+
 FLAT = """
 kernel f(X: f32[M * K], W: f32[K * N], out Y: f32[M * N]):
     for t in range(M * N):

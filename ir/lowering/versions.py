@@ -17,6 +17,7 @@ from ..walk import is_static, replace_expressions
 from .collectives import communicates
 from .guards import hoist_guards, static_tests
 from .registers import roll_up
+from .widths import LIMIT
 
 HALO = 16  # how far an index may leave its range, for wrapping around to count as rare
 
@@ -61,7 +62,8 @@ def _unclamped(expr: Expr, moving: set[Var], facts: Facts, tile: Sequence[For] =
             for index in (a, linear(a - b).expr):  # `(x + N - 1) % N` is mostly `x - 1`
                 if facts.interval(b)[1] > 2 * HALO and holds(within([index + HALO], [b + 2 * HALO]), facts):
                     return index, [index >= 0, index < b]
-            if tile and facts.interval(b)[1] > 16 * HALO and (least := extreme(a, tile, False, facts)):
+            least = extreme(a, tile, False, facts) if tile and facts.interval(b)[1] > 16 * HALO else None
+            if least and not LIMIT < facts.interval(linear(a - least).expr)[1] < inf:  # a hash's steps would overflow
                 index = linear(a - least + least % b).expr  # a tile seldom spans the end of a long ring
                 return index, [index >= 0, index < b]
     return expr, []
