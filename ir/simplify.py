@@ -92,7 +92,7 @@ def _simplify(expr: Expr, facts: Facts) -> Expr:
 
 def _looked_up(load: Load) -> Expr:
     """An element of a table, if its indices are constants."""
-    fixed = load.free == {load.buffer} and load.dtype.lanes == 1
+    fixed = all(isinstance(index, Const) for index in load.indices) and load.dtype.lanes == 1
     if not (fixed and evaluate(within(load.indices, load.buffer.shape), {})):
         return load
     return Const(load.buffer.values[int(evaluate(flat_index(load.indices, load.buffer.shape), {}))], load.dtype)

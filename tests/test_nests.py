@@ -331,6 +331,20 @@ def test_offsets_from_a_table_become_constants(target):
     check(NEIGHBOURS, compiled, X=numbers(5, 37))
 
 
+def test_a_table_may_be_indexed_by_an_element_that_a_guard_skips():
+    text = """
+D = [3, 1, 2, 0]
+kernel f(X: f32[N], out Y: f32[N]):
+    for i, k in grid(N, 4):
+        Y[i] += X[i] * D[k]
+        if k > 0:
+            Y[i] += D[D[k - 1]]
+"""
+    compiled = build(text)
+    assert "expand" in used(compiled)
+    check(text, compiled, X=numbers(5))
+
+
 BORDERS = {
     "reflected": "Y[x] = X[abs(x - 2)] + X[x + 2 if x + 2 < N else 2 * N - 4 - x]",
     "wrapped by statements": "at = x - 1\n        if at < 0:\n            at += N\n        Y[x] = X[at]",
