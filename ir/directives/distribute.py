@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from ..analysis.accesses import placed
+from ..analysis.accesses import Access, placed
 from ..analysis.classes import commutes
 from ..analysis.dependence import conflicts
 from ..build import conjuncts, guarded, maximum, negate, variable
@@ -79,18 +79,25 @@ def distribute(loop: For, facts: Facts, apart: Callable[[For], bool], singly: bo
 def separate(loop: For, facts: Facts) -> tuple[Body, list[For]]:
     """A loop for each inner loop and each run of other statements, or for each statement if there is no inner loop."""
     if singly := not any(loops(loop.body)):
-        loop = replace(loop, body=tuple(part for stmt in loop.body for part in _read_then_write(stmt, loop)))
+        loop = replace(loop, body=tuple(part for stmt in loop.body for part in _read_then_write(stmt, loop, facts)))
     inner = {id(stmt) for stmt, path in placed(loop.body) if not any(isinstance(step, For) for step in path)}
     hoisted, pieces = distribute(loop, facts, lambda other: id(other) in inner, singly)
     copies = [replace(piece.loop, var=Var(loop.var.name), shown=None) for piece in pieces]
     return hoisted, [replace(copy, body=substitute_in(copy.body, {loop.var: copy.var})) for copy in copies]
 
 
-def _read_then_write(stmt: Stmt, loop: For) -> Body:
-    """A store that reads its neighbours is two statements, so that they can all be read before any is written."""
-    if loop.independent or not isinstance(stmt, Store):
+def _read_then_write(stmt: Stmt, loop: For, facts: Facts) -> Body:
+    """A store that reads what it overwrites later, and nothing that it wrote earlier, is two statements."""
+    if loop.independent or not isinstance(stmt, Store) or not is_static(loop.stop - loop.start):
         return (stmt,)
-    if not any(load.buffer is stmt.target.buffer and load != stmt.target for load in loads(stmt.value)):
+
+    def meets(write_first: bool) -> bool:
+        def pair(a: Access, b: Access) -> bool:
+            return a.stmt is b.stmt is stmt and a.write == write_first != b.write
+
+        return any(conflicts(loop, facts, lambda buffer: buffer is stmt.target.buffer, pair))
+
+    if not meets(write_first=False) or meets(write_first=True):
         return (stmt,)
     value, setup = variable(f"{stmt.target.buffer.name}_new", stmt.value)
     return (*setup, Store(stmt.target, value[()]))
