@@ -416,8 +416,13 @@ def test_what_a_loop_does_not_change_is_worked_out_once(target):
 
 @pytest.mark.parametrize(
     "line",
-    ["Y[i, j] = exp(X[i, 0] * j)", "Y[i, j] = exp(Y[i, 0])", "Y[i, j] = exp(X[i, i]) if i < D and j > 0 else 0"],
-    ids=["varying", "overwritten", "conditional"],
+    [
+        "Y[i, j] = exp(X[i, 0] * j)",
+        "Y[i, j] = exp(Y[i, 0])",
+        "Y[i, j] = exp(X[i, i]) if i < D and j > 0 else 0",
+        "T: f32[M]\n        Y[i, j] = exp(T[i])",
+    ],
+    ids=["varying", "overwritten", "conditional", "declared inside"],
 )
 def test_a_value_that_cannot_go_before_a_loop_is_not_tabulated(line):
     head = SIMILARITY.partition("dot")[0]

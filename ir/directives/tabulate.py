@@ -46,7 +46,7 @@ class Repeated:
         around: list[For] = []
         harmless = is_static(self.value)
         for step in (step for step in self.path[::-1] if not (harmless and isinstance(step, Expr))):
-            if not isinstance(step, For) or breaks(step.body) or not self.free.isdisjoint(writes([step])):
+            if not isinstance(step, For) or breaks(step.body) or self.free & (writes([step]) | declared([step])):
                 break
             if step.kind != "serial" or not (is_static(step.start) and is_static(step.stop)):
                 break
