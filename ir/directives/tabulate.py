@@ -19,6 +19,7 @@ from ..walk import (
     replace_expressions,
     replace_statement,
     subexpressions,
+    summary,
     writes,
 )
 from .distribute import largest_extent
@@ -113,11 +114,12 @@ def _variables(value: Expr) -> set[Var | Buffer]:
 
 
 def _sums(stmt: Stmt, path: Path) -> Iterator[Repeated]:
-    """A variable that takes a loop to work out, and that nothing reads until it is complete."""
+    """A variable that a loop works out, and that nothing reads until it is complete."""
     if isinstance(stmt, Alloc) and not stmt.buffer.shape and isinstance(loop := path[-1], For):
-        variable = stmt.buffer
-        last = max((n for n, other in enumerate(loop.body) if variable in writes([other])), default=-1)
+        if (variable := stmt.buffer) not in writes(summary(loop).loops):
+            return
+        last = max(n for n, other in enumerate(loop.body) if variable in writes([other]))
         setting = tuple(other for other in loop.body[: last + 1] if other is not stmt)
         work = (stmt, *needed_for(setting, {variable}))
-        if any(loops(work)) and writes(work) <= declared(work) and variable not in reads(without(setting, {variable})):
+        if writes(work) <= declared(work) and variable not in reads(without(setting, {variable})):
             yield Repeated(stmt, path, variable[()], work)
