@@ -48,6 +48,18 @@ def test_a_true_recurrence_stays_in_order(lines, directive, message):
     assert used(build(kernel(*lines), N=1 << 22)).isdisjoint({"relay", "seek"})
 
 
+@pytest.mark.parametrize(("stop", "sought"), [("1 << 40", False), ("n", False), ("N * N", False), ("min(n, N)", True)])
+def test_a_range_that_only_its_break_keeps_short_is_not_searched_in_full(stop, sought):
+    text = f"""
+kernel f(X: f32[N], n: i64, out Y: i64):
+    for i in range({stop}):
+        if i * i >= n:
+            Y = i
+            break
+"""
+    assert ("seek" in used(build(text, N=1 << 20))) == sought
+
+
 TREE = """
 kernel f(X: f32[B, N], out Y: f32[B]):
     for b in range(B):

@@ -11,7 +11,7 @@ from ..directives.bind import is_block, is_thread
 from ..directives.tabulate import Repeated
 from ..errors import CompileError
 from ..facts import loops_on
-from ..nodes import Buffer, For, Stmt, Var
+from ..nodes import Buffer, For, Stmt, Var, tensors_of
 from ..schedule import Directive
 from ..walk import declared, loops
 from .estimates import Estimates
@@ -78,11 +78,15 @@ class Arrangement:
 
     def _affordable(self, buffer: Buffer) -> bool:
         """Whether an array of what were a loop's own variables is no larger than an argument, or surely small."""
-        tensors = [p.symbol for p in self.state.kernel.params if isinstance(p.symbol, Buffer)]
         count, exact = self.sizes.value(product(buffer.shape)), self.sizes.exact(product(buffer.shape))
         if exact is not None and exact * buffer.dtype.bytes <= LARGEST_EXPANDED:
             return True
-        return count is not None and count <= max(map(self.sizes.count, tensors), default=0)
+        return count is not None and count <= self.largest_tensor
+
+    @property
+    def largest_tensor(self) -> int:
+        """How many elements the largest argument has."""
+        return max(map(self.sizes.count, tensors_of(self.state.kernel.params)), default=0)
 
     def arrange(self, *phases: Callable[[], Iterator[Move]]) -> None:
         """Makes the moves of each phase in turn, until none is left that helps."""

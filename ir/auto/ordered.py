@@ -8,6 +8,7 @@ from itertools import takewhile
 from ..analysis.dependence import conflicts
 from ..directives.settle import is_exponent
 from ..nodes import Body, For, Var
+from ..simplify import holds
 from ..target import Target
 from ..walk import breaks, expressions, is_static, loops, reads, writes
 from .arrange import Arrangement, Move, fused
@@ -57,10 +58,18 @@ class Ordered:
             if loop.independent or points > 8 * target.units or trips < 64 or trips * work < LONG_CHAIN:
                 continue
             if breaks(loop.body):
-                yield Move("seek", (loop.var,), unorders=True)
+                if self._follows_data(loop, around):
+                    yield Move("seek", (loop.var,), unorders=True)
             elif arranged.kind(loop) == "ordered":
                 extent = power_below(max(min(RELAYED // work, trips // 64), 1))
                 yield Move("relay", (loop.var, extent), grows=True, unorders=True)
+
+    def _follows_data(self, loop: For, around: list[For]) -> bool:
+        """Whether a loop is no longer than a tensor. Other ranges may be far too long to search in full."""
+        state, sizes, extent = self.arranged.state, self.arranged.sizes, loop.stop - loop.start
+        if (trips := sizes.value(extent)) is not None:
+            return trips <= self.arranged.largest_tensor
+        return any(holds(extent <= size, state.facts.along(around)) for size in state.kernel.sizes)
 
     def updates_in_place(self) -> Iterator[Move]:
         """A loop that only reads elements before they are overwritten can read them all, and then write them all."""
