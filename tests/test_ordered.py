@@ -61,6 +61,13 @@ kernel f(X: f32[N], n: i64, out Y: i64):
     assert ("seek" in used(build(text, N=1 << 20))) == sought
 
 
+def test_a_long_delay_line_is_not_relayed_one_variable_at_a_time():
+    starts = "".join(f"    v{n}: f32 = 0\n" for n in range(15))
+    shifts = [f"v{n + 1} = v{n}" for n in reversed(range(14))]
+    text = kernel("Y[i] = v14", *shifts, "v0 = X[i]").replace("    for", f"{starts}    for")
+    assert "relay" not in used(build(text, N=1 << 22))
+
+
 TREE = """
 kernel f(X: f32[B, N], out Y: f32[B]):
     for b in range(B):

@@ -10,7 +10,7 @@ from ..directives.settle import is_exponent
 from ..nodes import Body, For, Var
 from ..simplify import holds
 from ..target import Target
-from ..walk import breaks, expressions, is_static, loops, reads, writes
+from ..walk import breaks, declared, expressions, is_static, loops, reads, writes
 from .arrange import Arrangement, Move, fused
 from .nest import Nest
 from .script import Script
@@ -20,6 +20,7 @@ LONG_STEP = 1 << 24  # statements, beside which a launch is not felt
 LARGE_OPERAND = 64 << 10  # bytes
 LONG_CHAIN = 8192  # statements in a row, which take a thread longer than a few more launches
 RELAYED = 256  # statements in one part of a relay
+MOST_RELAYED = 12  # variables, each of which takes several launches and repeats the work of those before it
 TILE = 32  # of a wavefront that is too wide for one block
 
 
@@ -60,7 +61,7 @@ class Ordered:
             if breaks(loop.body):
                 if self._follows_data(loop, around):
                     yield Move("seek", (loop.var,), unorders=True)
-            elif arranged.kind(loop) == "ordered":
+            elif arranged.kind(loop) == "ordered" and _carried(loop) <= MOST_RELAYED:
                 extent = power_below(max(min(RELAYED // work, trips // 64), 1))
                 yield Move("relay", (loop.var, extent), grows=True, unorders=True)
 
@@ -144,3 +145,8 @@ def _tiled(rows: Var, columns: Var, script: Script) -> None:
     script.reorder([down["o"], across["o"], down["i"], across["i"]])
     for part in "io":
         script.add("skew", down[part], across[part], 1)
+
+
+def _carried(loop: For) -> int:
+    """How many variables from outside it a loop changes."""
+    return sum(not buffer.shape for buffer in writes(loop.body) - declared(loop.body))
