@@ -40,6 +40,7 @@ def test_a_long_loop_is_shared_out(case):
         (("a += X[i]",), "seek(i)", "it has no `break`"),
         (("a += X[i]", "if a > 9:", "    break"), "seek(i)", "depends on a"),
         (("if X[i64(X[i])] > 0:", "    break"), "seek(i)", "could meet a bad index"),
+        (("t: f32[4]", "t[i64(X[i])] = 1", "if t[3] > 0:", "    break"), "seek(i)", "could meet a bad index"),
         (("s = 0", "for k in range(i64(X[i])):", "    s ^= k", "if s == 0:", "    break"), "seek(i)", "never end"),
     ],
 )

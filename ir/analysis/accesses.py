@@ -86,6 +86,11 @@ def accesses_to(buffer: Buffer, body: Body) -> list[Access]:
     return accesses(body, lambda other: other is buffer)
 
 
+def has_checks(body: Body) -> bool:
+    """Whether any read or write is tested on the device."""
+    return any(access.load.checked for access in accesses(body))
+
+
 def by_buffer(found: Iterable[Access]) -> defaultdict[Buffer, list[Access]]:
     grouped: defaultdict[Buffer, list[Access]] = defaultdict(list)
     for access in found:

@@ -26,7 +26,7 @@ from ..walk import (
     with_operands,
     writes,
 )
-from .accesses import Access, accesses_to, map_loops
+from .accesses import Access, accesses_to, has_checks, map_loops
 from .classes import classify, needed_for
 from .polyhedra import System, too_hard
 from .reductions import Selection, reduction_in
@@ -133,8 +133,7 @@ def _delaying(loop: For, facts: Facts) -> Body | None:
     for carry in by_name(b for b in outside if not b.shape and starts_read(b, loop.body)):
         cut = needed_for(loop.body, {carry})
         nodes, straight = list(evaluated(cut)), all(isinstance(stmt, Alloc | Store) for stmt in cut)
-        checked = any(isinstance(node, Load) and node.checked for node in nodes)
-        if straight and not checked and len(nodes) <= LARGEST_REPEATED and outside.isdisjoint(reads(cut)):
+        if straight and not has_checks(cut) and len(nodes) <= LARGEST_REPEATED and outside.isdisjoint(reads(cut)):
             copies[carry], setup = variable(carry.name, carry[()])
             before, last = (renew_buffers(substitute_in(cut, {loop.var: x - 1})) for x in (loop.var, loop.stop))
             early += (*setup, If(loop.start < loop.var, rebuffer(before, copies)))

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from ..analysis.accesses import has_checks
 from ..analysis.classes import needed_for
 from ..build import loop_over, minimum, variable
-from ..nodes import Body, Break, For, If, Load, Store, Var, While
+from ..nodes import Body, Break, For, If, Store, Var, While
 from ..simplify import remove_dead, renew, without
-from ..walk import breaks, by_name, declared, evaluated, is_static, loops, map_bodies, statements, substitute_in, writes
+from ..walk import breaks, by_name, declared, is_static, loops, map_bodies, statements, substitute_in, writes
 from .refusal import Refusal
 
 
@@ -18,9 +19,8 @@ def seek(loop: For) -> Body:
     search = needed_for(_breaking(loop.body, (Store(first[()], minimum(first[()], loop.var)),)), {first})
     if changed := by_name(writes(search) - declared(search) - {first}):
         raise Refusal(f"cannot seek in {loop.var.name}: its `break` depends on {changed[0].name}, which it changes")
-    checked = any(isinstance(node, Load) and node.checked for node in evaluated(search))
     unbounded = any(not is_static(inner.stop - inner.start) for inner in loops(search))
-    if checked or unbounded or any(isinstance(stmt, While) for stmt in statements(search)):
+    if has_checks(search) or unbounded or any(isinstance(stmt, While) for stmt in statements(search)):
         raise Refusal(f"cannot seek in {loop.var.name}: past its `break`, it could meet a bad index or never end")
     whole = replace(loop, body=(If(loop.var < first[()], _breaking(loop.body, ())),))
     once = loop_over(Var("once"), 1, substitute_in(renew(loop.body), {loop.var: first[()]}), independent=False)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from ..analysis.accesses import accesses, operand_paths, placed
+from ..analysis.accesses import has_checks, operand_paths, placed
 from ..build import all_of, guarded, negate, select, variable, within, zero
 from ..directives.bind import TILES
 from ..facts import extent_of
@@ -73,7 +73,7 @@ def _takes_names(stmt: Stmt) -> bool:
 
 def expand_checks(body: Body, faults: Faults, deferred: bool) -> Body:
     """With `deferred` a thread reports once, at its end, which leaves no branch between its loads."""
-    if not any(access.load.checked for access in accesses(body)):
+    if not has_checks(body):
         return body
     seen, start = variable("fault", zero(I32))
 

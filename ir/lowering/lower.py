@@ -1,6 +1,6 @@
 """The passes over the whole kernel, in order."""
 
-from ..analysis.accesses import accesses, map_loops
+from ..analysis.accesses import has_checks, map_loops
 from ..directives.bind import BLOCK_AXES, thread_axes
 from ..facts import Facts
 from ..nodes import Body, Kernel
@@ -23,7 +23,7 @@ from .widths import Widths
 def _without_tail(body: Body) -> Body:
     """Drops the last statements while all they write is scratch, which nothing can read any more."""
     own = declared(body)
-    while body and writes(body[-1:]) <= own and not any(access.load.checked for access in accesses(body[-1:])):
+    while body and writes(body[-1:]) <= own and not has_checks(body[-1:]):
         body = body[:-1]
     return body
 
