@@ -207,10 +207,10 @@ def _combine(op: str, spans: list[Interval]) -> Interval | None:
     match op:
         case "cast":
             return a, b
-        case "add":
-            return a + c, b + d
-        case "sub":
-            return a - d, b - c
+        case "add" | "sub":
+            c, d = (c, d) if op == "add" else (-d, -c)
+            huge = inf in (-a, b, -c, d) and any(2**62 <= abs(x) < inf for x in (a, b, c, d))
+            return None if huge else (a + c, b + d)
         case "neg":
             return -b, -a
         case "abs":

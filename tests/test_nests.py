@@ -488,8 +488,15 @@ def test_fluxes_between_neighbours_need_no_atomics_on_a_cpu():
     assert not atomics(compiled) and min(threads(compiled, H=2048, W=2048)) > 1
     check(FLUXES, compiled, X=numbers(7, 37))
 
+
 def test_the_search_for_repeated_sums_passes_over_plain_variables(monkeypatch):
     monkeypatch.setattr("tkc.ir.directives.tabulate.needed_for", None)  # which reads the whole body each time
     steps = "".join(f"        v{n + 1} = v{n} * v{n} + 1\n" for n in range(20))
     head = SIMILARITY.partition("dot")[0]
     assert "tabulate" not in used(build(f"{head}v0 = f32(i + j)\n{steps}        Y[i, j] = v20\n", M=2048, N=2048))
+
+
+@pytest.mark.parametrize("fixed", [{}, {"N": 1001}], ids=["symbolic", "fixed"])
+def test_a_shift_that_wraps_around_the_integers_does_so_in_every_tile(fixed):
+    text = "kernel f(X: f32[N], s: i64, out Y: f32[N]):\n    for i in range(N):\n        Y[i] = X[(i + s) % N]\n"
+    check(text, build(text, CPU, fixed, N=1001), {"s": 2**63 - 500}, X=np.arange(1001, dtype="f4"))

@@ -50,7 +50,8 @@ def check(text, compiled, sizes=(), **arrays):
     """Every kernel here has the one result `Y`."""
     kernel = tkc.parse(text).f.on("interp")
     expected = kernel(**arrays, **dict(sizes))
-    found = simulate(compiled.plan, kernel.solve(**arrays, **dict(sizes)), arrays | {"Y": expected})["Y"]
+    known = kernel.solve(**arrays, **dict(sizes)) | dict(sizes)
+    found = simulate(compiled.plan, known, arrays | {"Y": expected})["Y"]
     np.testing.assert_array_equal(found, expected, strict=True)
 
 

@@ -100,7 +100,7 @@ class System:
                 sign = "<=" if op == "min" else ">="
                 self.constraints.append(f"(({name} = {x} and {x} {sign} {y}) or ({name} = {y} and {y} {sign} {x}))")
                 return name
-            case Op("abs", (a,)) if self.facts.interval(a) != I64.limits:
+            case Op("abs", (a,)) if self.facts.interval(a)[0] != I64.limits[0]:
                 return self._atom(Op("max", (a, a * -1), I64), names)
             case Op("select", (test, yes, no)) if is_static(atom):
                 name, cases = self.fresh(), ((test, yes), (negate(test), no))

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from math import inf
 
 from ..analysis.accesses import accesses, map_inside, placed
-from ..build import all_of, joined_by, negate, within
+from ..build import all_of, joined_by, negate, select, within
 from ..directives.bind import TILES
 from ..facts import Facts, extreme, loops_on
 from ..linear import linear
-from ..nodes import FALSE, TRUE, Body, Const, Expr, For, If, Op, Stmt, Store, Var
+from ..nodes import FALSE, TRUE, ZERO, Body, Const, Expr, For, If, Op, Stmt, Store, Var
 from ..simplify import holds, renew_buffers, simplify, simplify_body
 from ..target import Target
 from ..types import BOOL
@@ -65,6 +65,7 @@ def _unclamped(expr: Expr, moving: set[Var], facts: Facts, tile: Sequence[For] =
             least = extreme(a, tile, False, facts) if tile and facts.interval(b)[1] > 16 * HALO else None
             if least and not LIMIT < facts.interval(linear(a - least).expr)[1] < inf:  # a hash's steps would overflow
                 index = linear(a - least + least % b).expr  # a tile seldom spans the end of a long ring
+                index += select(least < 2**62, ZERO, b) if facts.may_wrap(a) else 0  # or that of the integers
                 return index, [index >= 0, index < b]
     return expr, []
 
