@@ -80,7 +80,8 @@ class Author:
             case "bind":
                 self.add("bind", loop, self.pick(AXES))
             case "mark":
-                known = chain[names.index(loop)].independent  # else `parallel` might be a false promise
+                known = all(x.independent for x in loops(self.state.body) if x.var.name == loop.text)
+                # otherwise `parallel` might be a false promise
                 self.add(self.pick(["unroll", "vectorize", *["parallel"] * known]), loop)
             case "stage" if tensor != "Z":
                 scope, along = self.pick(["local", "local", "shared", "global"]), names[-1:] * self.chance(0.1)

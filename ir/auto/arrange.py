@@ -123,3 +123,11 @@ class Arrangement:
 
     def kind(self, loop: For) -> str:
         return Nest([], self.state.body, self.state.facts, self.sizes).loop_class(loop).kind
+
+
+class Moves:
+    """A family of moves, each a method that proposes them for the kernel as it now stands."""
+
+    def __init__(self, arranged: Arrangement) -> None:
+        self.arranged, self.sizes = arranged, arranged.sizes
+        self.target, self.facts = arranged.state.target, arranged.state.facts

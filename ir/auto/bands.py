@@ -4,34 +4,20 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise, takewhile
 
-from ..analysis.accesses import accesses, accesses_to
-from ..analysis.reductions import reduction_in
-from ..directives.absorb import prelude
-from ..directives.cap import along_a_row
-from ..directives.subtotal import steady_update
-from ..directives.tabulate import DEAR, repeated
-from ..directives.unfuse import divisors
-from ..facts import extent_of, loops_on
+from ..analysis.accesses import accesses
 from ..limits import LARGEST_FACTOR
-from ..linear import linear
-from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Store, Var, tensors_of
-from ..walk import declared, expressions, is_static, loops, subexpressions, uses, writes
-from .arrange import Arrangement, Move, fused
+from ..nodes import Alloc, Buffer, Const, For, Op, Stmt, Var
+from ..walk import declared, expressions, is_static, loops, uses, writes
+from .arrange import Move, Moves, fused
 from .gpu_rows import LARGEST_BINS
-from .nest import COSTS, Nest, chain
+from .nest import Nest, chain
 from .script import Script
 from .search import power_below
 
 LONGEST_ROW = 1 << 14  # elements
-LEAST_REPEATED = 1 << 24  # operations that are worth one more launch
-MOST_COPIED = 256  # statements that a loop may be expanded into
 
 
-class Bands:
-    def __init__(self, arranged: Arrangement) -> None:
-        self.arranged, self.sizes = arranged, arranged.sizes
-        self.target, self.facts = arranged.state.target, arranged.state.facts
-
+class Bands(Moves):
     def moves(self) -> Iterator[Move]:
         for loop, around in self.arranged.free_loops():
             nested = chain(loop)
@@ -62,90 +48,10 @@ class Bands:
                 yield Move("distribute", (loop.var,), grows=self.arranged.kind(loop) != "ordered")
             elif self._computes_then_scatters(loop) or self._has_a_chain(loop, around):
                 yield Move("distribute", (loop.var,), frees=1, grows=True)
-            elif not loop.independent and self._is_long(loop) and any(map(self._is_long, loops(loop.body))):
+            elif not loop.independent and self.sizes.is_long(loop) and any(map(self.sizes.is_long, loops(loop.body))):
                 alone = self.sizes.runs(around) < 8 * self.target.units and self.target.kind == "gpu"
                 pays = alone or self._shares_a_matrix(loop, around)
                 yield Move("distribute", (loop.var,), frees=2, grows=pays and self.arranged.kind(loop) != "ordered")
-
-    def lookups(self) -> Iterator[Move]:
-        """Offsets and positions that a short loop takes from a table are worth knowing as constants."""
-        for loop, _ in self.arranged.free_loops():
-            if self.sizes.work((loop,)) <= MOST_COPIED and all(map(extent_of, loops([loop]))):
-                tables = accesses(loop.body, lambda buffer: bool(buffer.values) and buffer.dtype.is_integer)
-                if any(access.load.free == {access.buffer, loop.var} for access in tables):
-                    yield Move("expand", (loop.var,), grows=True)
-
-    def flattenings(self) -> Iterator[Move]:
-        """A loop that works out a row and a column from its one variable is two loops."""
-        for loop, around in self.arranged.free_loops():
-            if isinstance(loop.stop, Op) and any(d.free for d in divisors(loop, self.facts.along(around))):
-                yield Move("unfuse", (loop.var,), write=partial(Script.unfuse, loop=loop.var))
-
-    def tables(self) -> Iterator[Move]:
-        """A value is looked up if working it out each time would take longer than moving the kernel's tensors."""
-        state, sizes = self.arranged.state, self.sizes
-        least = max(LEAST_REPEATED, 16 * sum(map(sizes.count, tensors_of(state.kernel.params))))
-        long = {loop.var for loop, _ in self.arranged.free_loops() if self._is_long(loop)}
-        for var, found in repeated(state.body, long):
-            nodes = subexpressions(found.value)
-            cost = sizes.work(found.work) + sum(COSTS.get(x.op, 1) for x in nodes if isinstance(x, Op) and x.op in DEAR)
-            if self.arranged.repeats(found) >= 16 and cost * sizes.runs(loops_on(found.path)) >= least:
-                yield Move("tabulate", (var,), grows=True)
-
-    def paddings(self) -> Iterator[Move]:
-        """If each element of a ragged row is used many times, a GPU gains more from tiles than padding wastes."""
-        for loop, around in self.arranged.free_loops() if self.target.kind == "gpu" else ():
-            if not is_static(loop.stop) and any(x.var in loop.stop.free for x in around) and any(loops(loop.body)):
-                rows = (a for a in along_a_row(loop) if not a.write and len(a.load.indices) > 2)
-                if any(self.sizes.runs([*around, loop, *a.loops]) >= 8 * self.sizes.count(a.buffer) for a in rows):
-                    yield Move("cap", (loop.var,))
-
-    def preludes(self) -> Iterator[Move]:
-        """Cheap variables between two loops go inside, and the driver's compiler takes them out again."""
-        for loop, around in self.arranged.free_loops():
-            if around and loop.independent and around[-1].body[-1] is loop and (found := prelude(around[-1].body)):
-                parts = (part for value in found.values() for part in subexpressions(value))
-                if all(COSTS.get(part.op, 1) <= COSTS["div"] for part in parts if isinstance(part, Op)):
-                    yield Move("absorb", (loop.var,))
-
-    def crossings(self) -> Iterator[Move]:
-        """Where results lie along each of two nested loops, neither is free until each result has a nest of its own."""
-        for loop, around in self.arranged.free_loops():
-            if around and not loop.independent and not (outer := around[-1]).independent and self._is_long(loop):
-                own = declared(outer.body) - declared(loop.body)
-                cells = [a.load.free for a in accesses(loop.body) if a.write and not a.load.checked]
-                across = any(loop.var in cell and outer.var not in cell for cell in cells)
-                along = any(loop.var not in cell and not cell.isdisjoint({outer.var, *own}) for cell in cells)
-                if across and along and "ordered" not in map(self.arranged.kind, (loop, outer)):
-                    yield Move("duplicate", (outer.var, loop.var), 2, True, partial(_uncross, outer.var, loop.var))
-
-    def fluxes(self) -> Iterator[Move]:
-        """A loop that adds to a few neighbours runs once for each, which is cheaper than a CPU's atomics."""
-        for loop, around in self.arranged.free_loops() if self.target.kind == "cpu" else ():
-            cells = {a.load for a in accesses(loop.body, lambda b: bool(b.shape)) if a.write and not loop.independent}
-            plain = all(loop.var in cell.free and all(map(is_static, cell.indices)) for cell in cells)
-            if 1 < len(cells) <= 8 and plain and not any(loops(loop.body)) and self.arranged.kind(loop) == "scatter":
-                write = partial(_uncross, around[-1].var, loop.var) if around and not around[-1].independent else None
-                yield Move("duplicate", (loop.var,), frees=1, write=write)
-
-    def subtotals(self) -> Iterator[Move]:
-        """A sum goes to a variable if no tile could hold its element: data chooses it, or others are used beside it."""
-        for loop, around in self.arranged.free_loops():
-            for cell in (found.cells[0] for stmt in loop.body if around and (found := steady_update(stmt, loop))):
-                others = (a.load for a in accesses_to(cell.buffer, around[-1].body))
-                if self.sizes.trips[loop.var] >= 4 and (cell.checked or any(other != cell for other in others)):
-                    yield Move("subtotal", (loop.var,))
-
-    def gatherings(self) -> Iterator[Move]:
-        """Loops that add to element `2 * i + k` become an independent loop over the elements, and a sum over `k`."""
-        for loop, around in self.arranged.free_loops():
-            for store in (stmt for stmt in loop.body if isinstance(stmt, Store) and reduction_in(stmt)):
-                for steps in (linear(index).terms for index in store.target.indices):
-                    pair = [x for x in (*around, loop) if x.var in steps]
-                    if len(pair) == 2 and not pair[0].independent and all(map(self.sizes.is_fixed, pair)):
-                        long, short = sorted((x.var for x in pair), key=lambda v: (-steps[v], -self.sizes.trips[v]))
-                        if steps[short] == 1 and self.sizes.trips[short] > steps[long]:  # or none overlap
-                            yield Move("skew", (long, short), write=partial(_gather, long, short, steps[long]))
 
     def _sorting(self, nested: list[For], around: list[For]) -> Iterator[Move]:
         """Loops of one class go from the longest stride to the shortest, where their order has any effect."""
@@ -227,12 +133,9 @@ class Bands:
         tiny = self.target.kind == "cpu" and self.sizes.trips[loop.var] < 8 and self.sizes.trips[summing.var] >= 4096
         return tiny and any(loop.var in end.free for x in loops(loop.body) for end in expressions(x))
 
-    def _is_long(self, loop: For) -> bool:
-        return self.sizes.trips[loop.var] >= 16
-
     def _is_band(self, stmt: Stmt) -> bool:
         """Whether an inner nest has independent work that is worth a launch of its own."""
-        return any(loop.independent for loop in chain(stmt)) and sum(map(self._is_long, loops([stmt]))) > 1
+        return any(loop.independent for loop in chain(stmt)) and sum(map(self.sizes.is_long, loops([stmt]))) > 1
 
     def _is_a_batch(self, loop: For, around: list[For]) -> bool:
         """Whether many problems each spend their time in one ordered loop, and so are best kept whole."""
@@ -248,15 +151,15 @@ class Bands:
         """Whether most of a loop's work only sets its own variables, and the rest keeps it from being independent."""
         own, work = declared(loop.body), self.sizes.work
         free = work(tuple(stmt for stmt in loop.body if isinstance(stmt, For) and writes([stmt]) <= own))
-        heavy = not loop.independent and self._is_long(loop) and free >= max(64, work(loop.body) * 0.75)
-        deep = sum(map(self._is_long, loops(loop.body))) > 1 and any(any(loops(x.body)) for x in loops(loop.body))
+        heavy = not loop.independent and self.sizes.is_long(loop) and free >= max(64, work(loop.body) * 0.75)
+        deep = sum(map(self.sizes.is_long, loops(loop.body))) > 1 and any(any(loops(x.body)) for x in loops(loop.body))
         return heavy and (deep or self.arranged.kind(loop) != "reduction")
 
     def _shares_a_matrix(self, loop: For, around: list[For]) -> bool:
         """Whether many rows go through the same weights, so that each inner loop would be a product of matrices."""
-        rows = {x.var for x in around if x.independent and self._is_long(x)}
+        rows = {x.var for x in around if x.independent and self.sizes.is_long(x)}
         reads = (a for a in accesses(loop.body) if not a.write and loop.var in a.load.free and rows - a.load.free)
-        shared = {x.var for a in reads for x in a.loops if x.var in a.load.free and self._is_long(x)}
+        shared = {x.var for a in reads for x in a.loops if x.var in a.load.free and self.sizes.is_long(x)}
         return len(shared) > 1 and self.sizes.is_fixed(loop)
 
     def _has_a_chain(self, loop: For, around: list[For]) -> bool:
@@ -279,17 +182,6 @@ class Bands:
         nest = Nest([*around, loop], loop.body, self.facts, self.sizes)
         across = nest.lane_cost(nest.axes[0].var) < sum(nest.lane_cost(x.var) for x in long)
         return across and nest.points < target.units * 16 and nest.bytes > 1 << 22
-
-
-def _gather(long: Var, short: Var, step: int, script: Script) -> None:
-    turns = script.split(short, "o", i=step)["o"]
-    script.reorder([turns, long])
-    script.add("skew", turns, long, 1)
-
-
-def _uncross(outer: Var, inner: Var, script: Script) -> None:
-    script.add("duplicate", inner)
-    script.add("distribute", outer)
 
 
 def _divide(var: Var, extent: int, script: Script) -> None:

@@ -74,6 +74,9 @@ class Estimates:
         """Whether a loop's range depends on sizes alone."""
         return loop.start.free | loop.stop.free <= self.multiples.keys()
 
+    def is_long(self, loop: For) -> bool:
+        return self.trips[loop.var] >= 16
+
     def runs(self, around: Iterable[For]) -> int:
         """How often the body of some nested loops runs."""
         return prod(self.trips[loop.var] for loop in around)

@@ -1,7 +1,6 @@
 """Freeing a large product of narrow types from what would keep it off the matrix unit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import dropwhile
 
@@ -11,7 +10,7 @@ from ..directives.tabulate import Repeated
 from ..nodes import Alloc, For, Var
 from ..units import units
 from ..walk import evaluated
-from .arrange import Arrangement, Move
+from .arrange import Move, Moves
 from .matrix_tiles import MatrixTiles
 from .nest import Nest
 from .script import Script
@@ -19,10 +18,7 @@ from .script import Script
 SHORTEST_SIDE, SHORTEST_DEPTH = 32, 128  # at which the unit repays a trip through scratch memory
 
 
-@dataclass
-class MatrixMoves:
-    arranged: Arrangement
-
+class MatrixMoves(Moves):
     @cached_property
     def _wanted(self) -> bool:
         """Whether the target has a unit for a type that the kernel uses."""
@@ -31,7 +27,7 @@ class MatrixMoves:
 
     def _products(self) -> Iterator[tuple[Packable, list[For]]]:
         """Each with the loops around it."""
-        target, sizes = self.arranged.state.target, self.arranged.sizes
+        target, sizes = self.target, self.sizes
         for loop, outer in self.arranged.free_loops() if self._wanted else ():
             for product in filter(None, map(Packable.of, loop.body)):
                 around, (a, b) = [*outer, loop], (factor.free for factor in product.factors)
@@ -54,7 +50,7 @@ class MatrixMoves:
         """A product gets a nest to itself, by distributing the loops around it from the innermost outward."""
         state = self.arranged.state
         for product, around in self._products():
-            nests = (Nest.of(x, state.facts.along(around[:n]), self.arranged.sizes) for n, x in enumerate(around))
+            nests = (Nest.of(x, state.facts.along(around[:n]), self.sizes) for n, x in enumerate(around))
             if not product.computed and not any(MatrixTiles.of(x, state.target, state.kernel.fast_math) for x in nests):
                 moving = product.factors[0].free | product.factors[1].free
                 inner = around[next(n for n, loop in enumerate(around) if loop.var in moving) :]

@@ -1,7 +1,6 @@
 """Finding parallel work in and around the loops that must run in order."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
@@ -11,7 +10,7 @@ from ..nodes import Body, For, Var
 from ..simplify import holds
 from ..target import Target
 from ..walk import breaks, declared, expressions, is_static, loops, reads, writes
-from .arrange import Arrangement, Move, fused
+from .arrange import Move, Moves, fused
 from .nest import Nest
 from .script import Script
 from .search import power_below
@@ -29,30 +28,27 @@ def worth_a_launch(target: Target) -> int:
     return 150_000 if target.kind == "cpu" else 8000 if target.language == "cuda" else 12_000
 
 
-@dataclass
-class Ordered:
-    arranged: Arrangement
-
+class Ordered(Moves):
     def inspections(self) -> Iterator[Move]:
         """Where data decides whether iterations meet, a pass over the indices can make the loop independent."""
-        arranged, target = self.arranged, self.arranged.state.target
+        arranged, target = self.arranged, self.target
         done = {loop.span for loop in loops(arranged.state.body) if loop.promised}
         for loop, around in arranged.free_loops():
             if (
                 loop.independent
                 or loop.span in done
-                or arranged.sizes.runs(x for x in around if x.independent) >= target.units
+                or self.sizes.runs(x for x in around if x.independent) >= target.units
             ):
                 continue
             if any(not is_static(end) for inner in loops(loop.body) for end in expressions(inner)):
                 yield Move("segments", (loop.var,), frees=1)
-            blind = writes(loop.body) - reads(loop.body) and arranged.sizes.trips[loop.var] >= 256
+            blind = writes(loop.body) - reads(loop.body) and self.sizes.trips[loop.var] >= 256
             if target.kind == "gpu" and blind and arranged.kind(loop) == "ordered":
                 yield Move("claim", (loop.var,), frees=1, grows=True)
 
     def relays(self) -> Iterator[Move]:
         """A long loop that only a `break` or its variables keep in order is shared out, by passes that go before it."""
-        arranged, sizes, target = self.arranged, self.arranged.sizes, self.arranged.state.target
+        arranged, sizes, target = self.arranged, self.sizes, self.target
         for loop, around in arranged.free_loops() if target.kind == "gpu" else ():
             points, work = sizes.runs(x for x in around if x.independent), sizes.work(loop.body)
             trips = sizes.trips[loop.var]
@@ -67,29 +63,29 @@ class Ordered:
 
     def _follows_data(self, loop: For, around: list[For]) -> bool:
         """Whether a loop is no longer than a tensor. Other ranges may be far too long to search in full."""
-        state, sizes, extent = self.arranged.state, self.arranged.sizes, loop.stop - loop.start
+        state, sizes, extent = self.arranged.state, self.sizes, loop.stop - loop.start
         if (trips := sizes.value(extent)) is not None:
             return trips <= self.arranged.largest_tensor
         return any(holds(extent <= size, state.facts.along(around)) for size in state.kernel.sizes)
 
     def updates_in_place(self) -> Iterator[Move]:
         """A loop that only reads elements before they are overwritten can read them all, and then write them all."""
-        arranged, target = self.arranged, self.arranged.state.target
+        arranged, target = self.arranged, self.target
         for loop, around in arranged.free_loops() if target.kind == "gpu" else ():
-            few = arranged.sizes.runs(x for x in around if x.independent) < 64 * target.units
-            if not few or loop.independent or arranged.sizes.trips[loop.var] < 64 or any(loops(loop.body)):
+            few = self.sizes.runs(x for x in around if x.independent) < 64 * target.units
+            if not few or loop.independent or self.sizes.trips[loop.var] < 64 or any(loops(loop.body)):
                 continue
-            if not any(conflicts(loop, arranged.state.facts.along(around), pairs=lambda earlier, _: earlier.write)):
+            if not any(conflicts(loop, self.facts.along(around), pairs=lambda earlier, _: earlier.write)):
                 yield Move("distribute", (loop.var,), frees=1, grows=True)
 
     def wavefronts(self) -> Iterator[Move]:
         """Where two nested loops are both ordered, the cells of a column or a diagonal may still be independent."""
-        arranged, trips, target = self.arranged, self.arranged.sizes.trips, self.arranged.state.target
-        work = arranged.sizes.work
+        arranged, trips, target = self.arranged, self.sizes.trips, self.target
+        work = self.sizes.work
         for inner, around in arranged.free_loops() if target.kind == "gpu" else ():
             if not around or inner.independent or (outer := around[-1]).independent:
                 continue
-            points = arranged.sizes.runs(x for x in around if x.independent)
+            points = self.sizes.runs(x for x in around if x.independent)
             shortest = min(trips[outer.var], trips[inner.var])
             if shortest < 16 or points >= target.units * 256 or 2 * work((inner,)) < work(outer.body):
                 continue
@@ -103,7 +99,7 @@ class Ordered:
 
     def steps_outside(self) -> Iterator[Move]:
         """A band goes inside an ordered loop if it is too small for the device, or its points share a large operand."""
-        state, sizes = self.arranged.state, self.arranged.sizes
+        state, sizes = self.arranged.state, self.sizes
         for loop, around in self.arranged.free_loops():
             band = [x for x in around if x.independent]
             if not band or not around[-1].independent or loop.independent or band != around[-len(band) :]:
@@ -122,14 +118,14 @@ class Ordered:
 
     def seesaws(self) -> Iterator[Move]:
         """Where one loop halves from step to step as the one inside it doubles, no tile suits both: they become one."""
-        for loop, around in self.arranged.free_loops() if self.arranged.state.target.kind == "gpu" else ():
+        for loop, around in self.arranged.free_loops() if self.target.kind == "gpu" else ():
             if len(around) > 1 and loop.independent and around[-1].independent and loop in around[-1].body:
                 steps = [x for x in takewhile(lambda x: not x.independent, around) if x.var in loop.stop.free]
                 if any(x.var in around[-1].stop.free and is_exponent(x) for x in steps):
                     yield Move("fuse", (around[-1].var, loop.var), write=partial(fused, [around[-1], loop]))
 
     def _shares_an_operand(self, band: list[For], loop: For, around: list[For]) -> bool:
-        nest = Nest(band, (loop,), self.arranged.state.facts.along(around), self.arranged.sizes)
+        nest = Nest(band, (loop,), self.facts.along(around), self.sizes)
         common = (ref for ref in nest.references if not any(ref.strides[x.var] for x in (*band, loop)))
         return any(nest.traffic(ref) >= LARGE_OPERAND for ref in common)
 

@@ -24,11 +24,13 @@ from .gpu_model import LAUNCH, MEMORY_RATE
 from .gpu_rows import GpuRows
 from .gpu_steps import GpuSteps
 from .gpu_tiles import GpuTiles
+from .inputs import Inputs
 from .matrix_moves import MatrixMoves
 from .matrix_rows import MatrixRows
 from .matrix_tiles import MatrixTiles
 from .nest import Nest
 from .ordered import Ordered, launches, worth_a_launch
+from .results import Results
 from .rows import Rows
 from .script import Option, Script
 from .tiles import partial_sums
@@ -68,17 +70,18 @@ def proposals(kernel: Kernel, target: Target, sizes: Sizes) -> Iterator[tuple[Di
 
 def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
     arranged = Arrangement(Scheduling(kernel, target), Estimates(kernel, sizes))
+    inputs, results = Inputs(arranged), Results(arranged)
     bands, ordered, matrices = Bands(arranged), Ordered(arranged), MatrixMoves(arranged)
     arranged.arrange(
-        bands.lookups,
-        bands.flattenings,
-        bands.paddings,
-        bands.preludes,
-        bands.tables,
+        inputs.lookups,
+        inputs.flattenings,
+        inputs.paddings,
+        inputs.preludes,
+        inputs.tables,
         ordered.inspections,
-        bands.gatherings,
-        bands.crossings,
-        bands.fluxes,
+        results.gatherings,
+        results.crossings,
+        results.fluxes,
         bands.moves,
         matrices.packings,
         matrices.isolations,
@@ -88,7 +91,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
         ordered.updates_in_place,
         ordered.wavefronts,
         ordered.steps_outside,
-        bands.subtotals,
+        results.subtotals,
     )
     if arranged.outside or any(directive.name in ("split", "relay", "seek") for directive in arranged.directives):
         arranged.arrange(bands.moves)

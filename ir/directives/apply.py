@@ -207,6 +207,7 @@ class Scheduling:
             case "subtotal", [Name() as loop], 0:
                 self._change(self.loops(loop), subtotal)
             case "expand" | "cap", [Name() as loop], 0:
+                self._require_arranging(directive)
                 self._change(self.loops(loop), expand if directive.name == "expand" else cap)
                 self.body = mark_independent(self.body, self.facts)
             case "merge", [Name() as first, Name() as second], 0:
