@@ -464,13 +464,22 @@ def test_a_product_over_ragged_rows_reaches_the_matrix_unit():
 
 
 def test_a_capped_loop_ignores_the_padding_and_still_refuses_a_length_past_it():
-    kernel = tkc.parse(PADDED + "schedule s for f:\n    cap(t)\n    parallel(b)\n").f.on("opencl")
+    text = PADDED.replace("    for b", "    assert D > 0\n    for b")
+    kernel = tkc.parse(text + "schedule s for f:\n    cap(t)\n    parallel(b)\n").f.on("opencl")
     x, w = numbers(3, 4, 5).astype("f2"), numbers(2, 5).astype("f2")
     x[0], x[1, 2:] = np.nan, np.inf
     wanted = [np.zeros(2), (x[1, :2] @ w.T).max(0).clip(0), (x[2] @ w.T).max(0).clip(0)]
     np.testing.assert_array_equal(kernel(x, w, np.int32([-1, 2, 4])), wanted)
     with pytest.raises(tkc.BoundsError, match=r"X\[b, t, d\]"):
         kernel(x, w, np.int32([0, 2, 5]))
+
+
+def test_a_length_may_pass_a_row_that_is_never_read():
+    text = PADDED.replace("q], dot)", "q], dot + t)")
+    compiled = build(text, B=999, T=90, D=128, Q=32)
+    check(text, compiled, X=np.zeros((2, 3, 0), "f2"), W=np.zeros((2, 0), "f2"), length=np.int32([2, 7]))
+    with pytest.raises(tkc.CompileError, match="may be empty"):
+        tkc.parse(text + "schedule s for f:\n    cap(t)\n")
 
 
 FLUXES = """

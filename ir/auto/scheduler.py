@@ -1,6 +1,7 @@
 """Choosing, for each nest of a kernel, between tiles, rows and a loop on the host."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count, islice
 from math import prod
 
@@ -72,10 +73,11 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
     arranged = Arrangement(Scheduling(kernel, target), Estimates(kernel, sizes))
     inputs, results = Inputs(arranged), Results(arranged)
     bands, ordered, matrices = Bands(arranged), Ordered(arranged), MatrixMoves(arranged)
+    arranged.arrange(inputs.lookups, inputs.flattenings)
+    arranged.state.kernel = assuming(arranged.state.kernel, sizes)  # `cap` must know that a row is not empty
+    arranged.arrange(inputs.paddings)
+    arranged.state = replace(arranged.state, kernel=replace(arranged.state.kernel, requires=kernel.requires))
     arranged.arrange(
-        inputs.lookups,
-        inputs.flattenings,
-        inputs.paddings,
         inputs.preludes,
         inputs.tables,
         ordered.inspections,

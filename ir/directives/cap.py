@@ -28,11 +28,13 @@ def cap(loop: For, facts: Facts) -> Body:
     found = along_a_row(loop)
     if not found or is_static(loop.stop) or loop.start != ZERO or loop.kind != "serial" or breaks(loop.body):
         raise Refusal(f"{loop.var.name} must count along an axis of a tensor, from zero to a length that data gives")
-    load, axis = found[0].load, found[0].load.indices.index(loop.var)
+    made = (a.load for a in found if all(holds(inner.start < inner.stop, facts) for inner in a.loops))
+    if (load := next(made, None)) is None:  # nothing would then keep the length within the row
+        raise Refusal(f"cannot cap {loop.var.name}: the loops that use its row may be empty; assert that they are not")
+    axis = load.indices.index(loop.var)
     whole = replace(loop, stop=load.buffer.shape[axis])
     past = replace(load, indices=tuple(loop.stop if n == axis else ZERO for n in range(len(load.indices))))
-    reached = [whole.stop < loop.stop, *(inner.start < inner.stop for inner in found[0].loops)]
-    failing = guarded(reached, variable("past", past)[1]) if load.checked else ()
+    failing = guarded([whole.stop < loop.stop], variable("past", past)[1]) if load.checked else ()
     inside = facts.inside(whole)
     body = simplify_body(loop.body, inside, unwrap=False)
     early = tuple(takewhile(lambda stmt: _is_harmless(stmt, body, inside), body))
