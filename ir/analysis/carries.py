@@ -1,5 +1,6 @@
 """Rewriting what a loop carries along, to show the loop to be a reduction, a scan or independent."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from ..build import binary, guarded, negate, variable, within
@@ -113,17 +114,21 @@ def _leading(loop: For, test: If) -> Body | None:
 def _extremes(loop: For, facts: Facts) -> Body:
     """`if x > top[k]: top[k] = x` as a `max`, where only that can be a scatter or a scan."""
 
-    def update(stmt: Stmt) -> Body:
+    def update(stmt: Stmt, buffers: Collection[Buffer]) -> Body:
         found = reduction_in(stmt) if isinstance(stmt, If) else None
-        if not isinstance(found, Selection) or len(found.cells) > 1:
+        if not isinstance(found, Selection) or len(found.cells) > 1 or found.cells[0].buffer not in buffers:
             return (stmt,)
         (cell,), (key,) = found.cells, found.operands
         number = [key.equals(key)] * key.dtype.is_float
         return guarded([*found.provided, *number], (Store(cell, binary("min" if found.least else "max", cell, key)),))
 
-    changed = replace(loop, body=transform(loop.body, update))
-    frees = changed != loop and classify(loop, facts).ordered and not classify(changed, facts).ordered
-    return (changed if frees else loop,)
+    def updating(buffers: Collection[Buffer]) -> For:
+        return replace(loop, body=transform(loop.body, lambda stmt: update(stmt, buffers)))
+
+    changed = updating(writes(loop.body))
+    if changed == loop or not classify(loop, facts).ordered or (freed := classify(changed, facts)).ordered:
+        return (loop,)
+    return (updating(freed.reductions | freed.scatters | freed.scans),)  # a plain clamp keeps the sign of its zero
 
 
 def _delaying(loop: For, facts: Facts) -> Body | None:
