@@ -79,7 +79,10 @@ def _corners(index: Expr, extent: Expr, facts: Facts, asserted: int) -> Expr | N
     if not is_static(index) or facts.may_wrap(index) or not all(linear(index).stride(x.var) for x in moving):
         return None
     corners = product(*(((x.var, x.start), (x.var, x.stop - 1)) for x in moving))
-    inside = all_of(within([substitute(index, dict(corner))], [extent]) for corner in corners)
+    places = [substitute(index, dict(corner)) for corner in corners]
+    if any(map(facts.may_wrap, places)):  # a loop up to a scalar may go further than any size
+        return None
+    inside = all_of(within([place], [extent]) for place in places)
     return simplify(any_of([*(x.stop <= x.start for x in loops), inside]), facts.outermost)
 
 
