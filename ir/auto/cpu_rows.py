@@ -6,7 +6,7 @@ from math import ceil
 
 from ..nodes import Buffer
 from ..walk import by_name, loops
-from .cpu_tiles import TASK, cpu_lanes
+from .cpu_tiles import SECOND_LEVEL, TASK, cpu_lanes
 from .rows import Rows, Sweep
 from .script import Option, Script
 from .search import power_below
@@ -68,5 +68,7 @@ class CpuRows(Rows):
         """What each block should scatter into a copy of, and a share that dwarfs the atomics which merge those."""
         sizes, most = self.nest.sizes, ceil(sweep.trips * self.nest.points / self.target.units)
         each = sizes.runs(loops(sweep.loops[-1].body))
-        private = [bins for bins in by_name(sweep.found.scatters) if 2 * sizes.count(bins) <= most * each]
-        return private, max(share, min(16 * sum(map(sizes.count, private)) // each, most))
+        counts = {bins: sizes.count(bins) for bins in by_name(sweep.found.scatters)}
+        cached = {bins for bins, count in counts.items() if count * bins.dtype.bytes <= SECOND_LEVEL}
+        private = [bins for bins, count in counts.items() if 2 * count <= (most if bins in cached else share) * each]
+        return private, max(share, min(16 * sum(counts[bins] for bins in cached.intersection(private)) // each, most))
