@@ -60,6 +60,12 @@ def operand_paths(expr: Expr) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
             yield from ((operand, ()) for operand in expr.operands)
 
 
+def always_evaluated(expr: Expr) -> Iterator[Expr]:
+    """An expression, and those of its parts that no condition can skip."""
+    yield expr
+    yield from (x for operand, conditions in operand_paths(expr) if not conditions for x in always_evaluated(operand))
+
+
 def accesses(body: Body, only: Callable[[Buffer], bool] = lambda _: True) -> list[Access]:
     """In the order in which one run through the body makes them."""
     found: list[Access] = []

@@ -10,7 +10,7 @@ from ..nodes import FALSE, TRUE, Body, Const, Expr, If, Load, Op, Stmt, Store
 from ..plan import Atomic
 from ..types import BOOL, DType
 from ..walk import is_static, loads
-from .accesses import operand_paths
+from .accesses import always_evaluated
 
 COMMUTATIVE = ("add", "mul", "min", "max", "fmin", "fmax", "bitand", "bitor", "bitxor", "and", "or")
 
@@ -158,14 +158,9 @@ def tangled(members: Sequence[Reduction]) -> bool:
     return any(len(set(role)) < len(role) for role in roles) or any(starmap(_may_meet, chain(*crossed)))
 
 
-def _checks(values: Iterable[Expr], surely: bool = False) -> set[tuple[tuple[Expr, ...], ...]]:
-    """The bounds checks that some expressions may make, or that they make in every case."""
-    found = set()
-    for value in values:
-        found |= _checks((part for part, path in operand_paths(value) if not (surely and path)), surely)
-        if isinstance(value, Load) and value.checked:
-            found.add((value.indices, value.buffer.shape))
-    return found
+def _checks(parts: Iterable[Expr]) -> set[tuple[tuple[Expr, ...], ...]]:
+    """The bounds checks of the reads among some nodes."""
+    return {(x.indices, x.buffer.shape) for x in parts if isinstance(x, Load) and x.checked}
 
 
 def _selection(stmt: If) -> Selection | None:
@@ -181,7 +176,8 @@ def _selection(stmt: If) -> Selection | None:
         return None
     (test,) = (part for part in parts if part not in provided)
     after = parts.index(test) + 1
-    if not _checks([*parts[after:], *inputs]) <= _checks(parts[:after], surely=True):
+    passed = _checks(x for part in parts[:after] for x in always_evaluated(part))
+    if not _checks(x for part in (*parts[after:], *inputs) for x in loads(part)) <= passed:
         return None  # the best so far decides whether a bad index is met
     tied = isinstance(test, Op) and test.op == "or"
     match test.operands[0] if tied else test:

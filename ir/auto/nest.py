@@ -72,7 +72,7 @@ class Nest:
         if not (added := band[len(self.band) :]):
             return self
         wide = Nest(band, added[-1].body, self.facts, self.sizes)
-        long = [loop for loop in wide.inner.values() if self.trips(loop) >= 16]
+        long = [loop for loop in wide.inner.values() if self.sizes.is_long(loop)]
         seldom = long and shared.isdisjoint(writes(long)) and self.points < target.units * 256
         by_rows = self.band and scattered and wide.axes[0].independent
         held = wide.points * sum(map(self.sizes.count, shared - scattered))

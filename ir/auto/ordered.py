@@ -92,7 +92,7 @@ class Ordered(Moves):
             if not arranged.kind(outer) == arranged.kind(inner) == "ordered":
                 continue
             yield Move("reorder", (inner.var, outer.var), frees=2)
-            if not any(trips[x.var] >= 16 and arranged.kind(x) != "reduction" for x in loops(inner.body)):
+            if not any(self.sizes.is_long(x) and arranged.kind(x) != "reduction" for x in loops(inner.body)):
                 if points < target.units / 4 and shortest >= 8 * TILE:
                     yield Move("tile", (outer.var, inner.var), frees=1, write=partial(_tiled, outer.var, inner.var))
                 yield from (Move("skew", (outer.var, inner.var, factor), frees=1) for factor in (1, 2))

@@ -132,7 +132,7 @@ def _in_portions(nest: Nest, target: Target) -> bool:
 def _on_host(stmt: Stmt, nest: Nest, target: Target) -> bool:
     """Whether a loop runs in order around enough parallel work to launch it anew each time."""
     ((_, body),) = branches(stmt)
-    if isinstance(stmt, For) and nest.loop_class(stmt).kind != "ordered" and nest.trips(stmt) >= 16:
+    if isinstance(stmt, For) and nest.loop_class(stmt).kind != "ordered" and nest.sizes.is_long(stmt):
         return False
     return nest.sizes.work(body) >= worth_a_launch(target) * launches(body)
 

@@ -20,7 +20,7 @@ def serial_warnings(kernel: Kernel, scheduled: Kernel, sizes: Sizes) -> list[str
     for stmt in kernel.body:
         if spread.isdisjoint(loop.span for loop in loops([stmt])) and not all(x.independent for x in loops([stmt])):
             estimates = estimates or Estimates(kernel, sizes)
-            if any(x.independent and estimates.trips[x.var] >= 16 for x in loops([stmt])):
+            if any(x.independent and estimates.is_long(x) for x in loops([stmt])):
                 continue  # its parallel work was too little for a launch, and no dependence is to blame
             for loop, path in placed((stmt,)) if estimates.work((stmt,)) >= LARGE else ():
                 if isinstance(loop, For) and (found := classify(loop, Facts.of(kernel).along(path))).kind == "ordered":

@@ -1,10 +1,9 @@
 """Testing on the device the indices that could not be proved."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from ..analysis.accesses import has_checks, operand_paths, placed
+from ..analysis.accesses import always_evaluated, has_checks, operand_paths, placed
 from ..build import all_of, guarded, negate, select, variable, within, zero
 from ..directives.bind import TILES
 from ..facts import extent_of
@@ -43,16 +42,12 @@ class Faults:
 def _hoisted(body: Body) -> Body:
     """Makes ahead of a register tile the checked reads that all its cells have in common."""
 
-    def always(expr: Expr) -> Iterator[Expr]:
-        yield expr
-        yield from (x for operand, conditions in operand_paths(expr) if not conditions for x in always(operand))
-
     result: list[Stmt] = []
     for stmt in body:
         if isinstance(stmt, For) and _is_tile(stmt):
             changing = {*writes((stmt,)), *declared((stmt,)), *(loop.var for loop in loops((stmt,)))}
             stores = (s for s, path in placed((stmt,)) if isinstance(s, Store | Atomic) and all(map(_is_tile, path)))
-            found = (x for s in stores for e in (*s.target.indices, s.value) for x in always(e))
+            found = (x for s in stores for e in (*s.target.indices, s.value) for x in always_evaluated(e))
             common = [x for x in found if isinstance(x, Load) and x.checked and x.free.isdisjoint(changing)]
             made = {load: variable(f"{load.buffer.name}_read", load) for load in common}
             result += (line for _, lines in made.values() for line in lines)
