@@ -64,8 +64,8 @@ class Arrangement:
         ]
         if move.frees and not any(x.independent for loop in changed for x in chain(loop)[: move.frees]):
             return False
-        heir = next((x for x in changed if any(y.var is move.arguments[0] for y in loops([x]))), None)
-        if move.unorders and heir and replace(self, state=trial).kind(heir) == "ordered":
+        heirs = (x for x in changed if any(y.var is move.arguments[0] for y in loops([x])))
+        if move.unorders and (heir := next(heirs, None)) and replace(self, state=trial).kind(heir) == "ordered":
             return False
         grown = [buffer for buffer in declared(trial.body) - declared(self.state.body) if buffer.shape]
         if grown and not (move.grows and all(map(self._affordable, grown))):

@@ -14,12 +14,13 @@ from .refusal import Refusal
 
 def along_a_row(loop: For) -> list[Access]:
     """The accesses that every iteration makes to an outer tensor, with the loop's variable as a whole index."""
-    own = {*declared(loop.body), *writes(loop.body), *(inner.var for inner in loops([loop]))}
+    private = declared(loop.body)
+    own = {*private, *writes(loop.body), *(inner.var for inner in loops([loop]))}
 
     def steady(step: object) -> bool:
         return isinstance(step, For) and not breaks(step.body) and own.isdisjoint(step.start.free | step.stop.free)
 
-    found = accesses(loop.body, lambda buffer: buffer not in declared(loop.body))
+    found = accesses(loop.body, lambda buffer: buffer not in private)
     return [access for access in found if loop.var in access.load.indices and all(map(steady, access.path))]
 
 

@@ -40,8 +40,8 @@ def _carries(loop: For, facts: Facts) -> dict[Buffer, Body]:
     if not chosen:
         raise Refusal(f"{loop.var.name} carries no variable that needs a relay")
     for carry in chosen:
-        for other in by_name(other for other in needs[carry] if other not in chosen or carry in needs[other]):
-            raise Refusal(f"cannot relay {carry.name}: it depends on {other.name}, which {loop.var.name} changes")
+        if stuck := by_name(other for other in needs[carry] if other not in chosen or carry in needs[other]):
+            raise Refusal(f"cannot relay {carry.name}: it depends on {stuck[0].name}, which {loop.var.name} changes")
     return {carry: bodies[carry] for carry in sorted(chosen, key=lambda carry: len(needs[carry]))}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ..analysis.accesses import nest, operand_paths, placed
 from ..analysis.classes import needed_for
@@ -37,11 +38,11 @@ class Repeated:
     value: Expr
     work: Body = ()
 
-    @property
+    @cached_property
     def free(self) -> set[Var | Buffer]:
         return (reads(self.work) | self.value.free) - declared(self.work) - {loop.var for loop in loops(self.work)}
 
-    @property
+    @cached_property
     def around(self) -> list[For]:
         """The innermost loops that leave its inputs alone, and run in full over a rectangle."""
         around: list[For] = []
@@ -93,9 +94,11 @@ def tabulate(body: Body, facts: Facts, chosen: Collection[Var]) -> Body:
 def repeated(body: Body, chosen: Collection[Var]) -> Iterator[tuple[Var, Repeated]]:
     """What does not change with one of some loops, and can be moved out of it."""
     for stmt, path in placed(body):
-        for var in (loop.var for loop in loops_on(path) if loop.var in chosen):
+        variables = [loop.var for loop in loops_on(path) if loop.var in chosen]
+        sums = list(_sums(stmt, path)) if variables else []
+        for var in variables:
             values = _dear(stmt.value, var) if isinstance(stmt, Store) else ()
-            for found in (*_sums(stmt, path), *(Repeated(stmt, path, value) for value in values)):
+            for found in (*sums, *(Repeated(stmt, path, value) for value in values)):
                 if var not in found.free and any(loop.var is var for loop in found.around):
                     yield var, found
 
