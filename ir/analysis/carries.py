@@ -29,7 +29,7 @@ from ..walk import (
 )
 from .accesses import Access, accesses_to, has_checks, map_loops
 from .classes import classify, needed_for
-from .polyhedra import System, too_hard
+from .dependence import may_meet
 from .reductions import Selection, reduction_in
 from .variables import starts_read
 
@@ -73,7 +73,8 @@ def _summing(loop: For, facts: Facts, store: Store, found: list[Access]) -> Body
     body = redirect(loop.body, {cell.buffer}, lambda load: total[()] if load == cell else load)
     if not others or not reduction_in(body[loop.body.index(store)]):
         return None
-    if any(_may_be(cell, access, loop, facts) for access in others):
+    written = next(access for access in found if access.write)
+    if any(may_meet(written, access, facts.inside(loop), writes(loop.body)) for access in others):
         return None
     return _if_it_runs(loop, cell, facts, (*setup, replace(loop, body=body), Store(cell, total[()])))
 
@@ -156,13 +157,3 @@ def _unchecked(value: Expr) -> Expr:
 def _if_it_runs(loop: For, cell: Load, facts: Facts, body: Body) -> Body:
     """The element need not exist when the loop is empty."""
     return guarded([loop.start < loop.stop] * (not holds(within(cell.indices, cell.buffer.shape), facts)), body)
-
-
-def _may_be(cell: Load, other: Access, loop: For, facts: Facts) -> bool:
-    system = System(facts, writes(loop.body))
-    names = system.enter((*facts.path, loop, *other.path))
-    pairs = zip(cell.indices, other.load.indices, strict=True)
-    try:
-        return not system.points(*[f"{system.term(x, names)} = {system.term(y, names)}" for x, y in pairs]).is_empty()
-    except too_hard():
-        return True

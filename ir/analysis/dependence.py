@@ -116,6 +116,18 @@ def conflicts(
                 break
 
 
+def may_meet(a: Access, b: Access, facts: Facts, written: Collection[Buffer]) -> bool:
+    """Whether two accesses of one body can be to the same element, in any iterations of the loops inside it."""
+    system = System(facts, written)
+    outer = system.enter(facts.path)
+    first, second = (system.enter(access.path, outer) for access in (a, b))
+    pairs = zip(a.load.indices, b.load.indices, strict=True)
+    try:
+        return not system.points(*[f"{system.term(x, first)} = {system.term(y, second)}" for x, y in pairs]).is_empty()
+    except too_hard():
+        return True
+
+
 def _envelope(found: list[Access]) -> tuple[Access, Access] | None:
     """The lowest and highest corners of accesses that differ by constants alone."""
     first = found[0]

@@ -20,6 +20,7 @@ LARGE_OPERAND = 64 << 10  # bytes
 LONG_CHAIN = 8192  # statements in a row, which take a thread longer than a few more launches
 RELAYED = 256  # statements in one part of a relay
 MOST_RELAYED = 12  # variables, each of which takes several launches and repeats the work of those before it
+PANEL = 32  # steps, or twice as many of a long loop
 TILE = 32  # of a wavefront that is too wide for one block
 
 
@@ -96,6 +97,16 @@ class Ordered(Moves):
                 if points < target.units / 4 and shortest >= 8 * TILE:
                     yield Move("tile", (outer.var, inner.var), frees=1, write=partial(_tiled, outer.var, inner.var))
                 yield from (Move("skew", (outer.var, inner.var, factor), frees=1) for factor in (1, 2))
+
+    def panels(self) -> Iterator[Move]:
+        """A large triangular problem spends most of its time in products, once its steps go in panels."""
+        arranged, sizes = self.arranged, self.sizes
+        for loop, around in arranged.free_loops() if self.target.kind == "cpu" else ():
+            trips, problems = sizes.trips[loop.var], sizes.runs(x for x in around if x.independent)
+            if loop.independent or trips < 8 * PANEL or problems >= self.target.units:
+                continue
+            if sizes.runs(around) * sizes.work((loop,)) >= LONG_STEP / 2 and arranged.kind(loop) == "ordered":
+                yield Move("panel", (loop.var, PANEL if trips < 16 * PANEL else 2 * PANEL), grows=True)
 
     def steps_outside(self) -> Iterator[Move]:
         """A band goes inside an ordered loop if it is too small for the device, or its points share a large operand."""

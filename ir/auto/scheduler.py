@@ -84,6 +84,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
         results.gatherings,
         results.crossings,
         results.fluxes,
+        ordered.panels,
         bands.moves,
         matrices.packings,
         matrices.isolations,
@@ -95,9 +96,11 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
         ordered.steps_outside,
         results.subtotals,
     )
-    if arranged.outside or any(directive.name in ("split", "relay", "seek") for directive in arranged.directives):
+    if arranged.outside or any(
+        directive.name in ("split", "relay", "seek", "panel") for directive in arranged.directives
+    ):
         arranged.arrange(bands.moves)
-    arranged.arrange(ordered.seesaws)
+    arranged.arrange(inputs.operands, ordered.seesaws)
     arranged.state.kernel = assuming(arranged.state.kernel, sizes)  # so that it has the zeros that the sizes need
     arranged.state.make_zeros_explicit()
     arranged.sizes.note(arranged.state.body)

@@ -92,13 +92,15 @@ def border_share(nest: Nest, tile: Mapping[Var, int]) -> float:
 def accumulated(nest: Nest) -> list[Buffer]:
     """The tensors that inner loops write again and again, at places that only the band and short loops choose."""
     found: dict[Buffer, tuple[bool, bool]] = {}
+    walks: dict[Buffer, list[int]] = {}  # parts that move apart would have no small copy
     for ref in (ref for ref in nest.references if ref.written):
+        walk = [ref.strides[loop.var] for loop in nest.band]
         moving = prod(nest.trips(var) for var in ref.loops if ref.strides[var])
         fixed = all(nest.exact(nest.inner[var]) for var in ref.loops if ref.strides[var])
         repeated, small = found.get(ref.buffer, (False, True))
         found[ref.buffer] = (
             repeated or any(not ref.strides[var] for var in ref.loops),
-            small and ref.affine and fixed and moving <= MOST_UNROLLED,
+            small and ref.affine and fixed and moving <= MOST_UNROLLED and walks.setdefault(ref.buffer, walk) == walk,
         )
     chosen = [buffer for buffer, (repeated, small) in found.items() if repeated and small]
     apart = all(loop.independent for loop in nest.band)

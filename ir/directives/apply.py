@@ -28,6 +28,7 @@ from .expand import expand
 from .fuse import fuse
 from .merge import merge
 from .pack import pack
+from .panel import panel
 from .pipeline import pipeline
 from .producers import compute_at, inline, producer_of, take_producer
 from .refusal import Dependence, Refusal
@@ -60,6 +61,7 @@ USAGE = {
     "expand": "expand(k)",
     "merge": "merge(i, j)",
     "skew": "skew(i, j, 1)",
+    "panel": "panel(k, 32)",
     "segments": "segments(s)",
     "claim": "claim(i)",
     "relay": "relay(i, 64)",
@@ -89,6 +91,7 @@ ARRANGING = (
     "expand",
     "merge",
     "skew",
+    "panel",
     "tabulate",
     "pack",
     "alternate",
@@ -220,8 +223,8 @@ class Scheduling:
             case "segments" | "claim", [Name() as loop], 0:
                 self._change(self.loops(loop), segments if directive.name == "segments" else claim)
                 self.body = mark_independent(self.body, self.facts)
-            case "relay", [Name() as loop, int(extent)], 0 if 1 <= extent <= LARGEST_FACTOR:
-                self._change(self.loops(loop), partial(relay, extent=extent))
+            case "relay" | "panel", [Name() as loop, int(extent)], 0 if 1 <= extent <= LARGEST_FACTOR:
+                self._change(self.loops(loop), partial(relay if directive.name == "relay" else panel, extent=extent))
                 self.body = mark_independent(self.body, self.facts)
             case "seek", [Name() as loop], 0:
                 self._change(self.loops(loop), lambda old, _: seek(old))

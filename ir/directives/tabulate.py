@@ -3,13 +3,15 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 
-from ..analysis.accesses import nest, operand_paths, placed
+from ..analysis.accesses import Access, accesses_to, always_evaluated, nest, operand_paths, placed
 from ..analysis.classes import needed_for
-from ..build import guarded
+from ..analysis.dependence import may_meet
+from ..build import guarded, within
 from ..facts import Facts, Path, loops_on
 from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store, Var
-from ..simplify import remove_dead, renew, without
+from ..simplify import holds, remove_dead, renew, without
 from ..walk import (
     breaks,
     declared,
@@ -37,6 +39,7 @@ class Repeated:
     path: Path
     value: Expr
     work: Body = ()
+    spared: frozenset[Var] = frozenset()  # loops that write its tensor, but never what it reads, which is in bounds
 
     @cached_property
     def free(self) -> set[Var | Buffer]:
@@ -46,9 +49,11 @@ class Repeated:
     def around(self) -> list[For]:
         """The innermost loops that leave its inputs alone, and run in full over a rectangle."""
         around: list[For] = []
-        harmless = is_static(self.value)
+        harmless = is_static(self.value) or bool(self.spared)
         for step in (step for step in self.path[::-1] if not (harmless and isinstance(step, Expr))):
-            if not isinstance(step, For) or breaks(step.body) or self.free & (writes([step]) | declared([step])):
+            if not isinstance(step, For) or breaks(step.body) or self.free & declared([step]):
+                break
+            if self.free & writes([step]) and step.var not in self.spared:
                 break
             if step.kind != "serial" or not (is_static(step.start) and is_static(step.stop)):
                 break
@@ -57,7 +62,7 @@ class Repeated:
             around.insert(0, step)
         return around
 
-    def table(self, suffix: str, facts: Facts) -> tuple[Load, Body]:
+    def table(self, suffix: str, facts: Facts, taken: Collection[str] = ()) -> tuple[Load, Body]:
         """The element that stands for it, and the statements that set that. Axes keep their order in its reads."""
         nodes = (*subexpressions(self.value), *evaluated(self.work))
         read = sorted((x for x in nodes if isinstance(x, Load)), key=lambda load: -len(load.indices))
@@ -68,7 +73,8 @@ class Repeated:
 
         own = sorted((loop for loop in around if loop.var in self.free), key=axis)
         outside = facts.along(self.path[: self.path.index(around[0])])
-        name = f"{read[0].buffer.name if read else 'value'}_{suffix}"
+        stem = f"{read[0].buffer.name if read else 'value'}_{suffix}"
+        name = next(name for n in count(1) if (name := stem + str(n) * (n > 1)) not in taken)  # `stage` goes by names
         buffer = Buffer(name, self.value.dtype, tuple(largest_extent(loop, outside) for loop in own))
         cell = buffer[tuple(loop.var - loop.start for loop in own)]
         running = [loop.start < loop.stop for loop in around if loop not in own]
@@ -78,8 +84,8 @@ class Repeated:
 
 def tabulate(body: Body, facts: Facts, chosen: Collection[Var]) -> Body:
     before = body
-    while found := next((found for _, found in repeated(body, chosen)), None):
-        (cell, filling), outer = found.table("table", facts), found.around[0]
+    while found := next((found for _, found in repeated(body, facts, chosen)), None):
+        (cell, filling), outer = found.table("table", facts, {b.name for b in declared(body)}), found.around[0]
         if found.work:
             unset = without((outer,), declared(found.work) & found.value.free)
             rest = remove_dead(replace_expressions(unset, {found.value: cell}))
@@ -87,20 +93,42 @@ def tabulate(body: Body, facts: Facts, chosen: Collection[Var]) -> Body:
             rest = replace_statement((outer,), found.stmt, replace_expressions((found.stmt,), {found.value: cell}))
         body = replace_statement(body, outer, (*filling, *rest))
     if body is before:
-        raise Refusal("that loop repeats no sum, and no function such as `exp`, that could go before it")
+        raise Refusal(
+            "that loop repeats no sum, function such as `exp`, or read of what it updates that can go before it"
+        )
     return body
 
 
-def repeated(body: Body, chosen: Collection[Var]) -> Iterator[tuple[Var, Repeated]]:
+def repeated(body: Body, facts: Facts, chosen: Collection[Var]) -> Iterator[tuple[Var, Repeated]]:
     """What does not change with one of some loops, and can be moved out of it."""
     for stmt, path in placed(body):
         variables = [loop.var for loop in loops_on(path) if loop.var in chosen]
-        sums = list(_sums(stmt, path)) if variables else []
+        sums = [*_sums(stmt, path), *_operands(stmt, path, facts, variables)] if variables else []
         for var in variables:
             values = _dear(stmt.value, var) if isinstance(stmt, Store) else ()
             for found in (*sums, *(Repeated(stmt, path, value) for value in values)):
                 if var not in found.free and any(loop.var is var for loop in found.around):
                     yield var, found
+
+
+def _operands(stmt: Stmt, path: Path, facts: Facts, variables: list[Var]) -> Iterator[Repeated]:
+    """What an update in place reads of its own tensor, outside the part that it changes."""
+    if not isinstance(stmt, Store):
+        return
+    buffer = stmt.target.buffer
+    for load in dict.fromkeys(x for x in always_evaluated(stmt.value) if isinstance(x, Load) and x.buffer is buffer):
+        plain = load != stmt.target and not load.checked and all(map(is_static, load.indices))
+        if not plain or load.free.issuperset(variables):
+            continue
+        spared = set[Var]()
+        for n, loop in reversed([(n, step) for n, step in enumerate(path) if isinstance(step, For)]):
+            read, outside = Access(load, False, tuple(loops_on(path[n:])), stmt, 0), facts.along(path[:n])
+            changes = (access for access in accesses_to(buffer, (loop,)) if access.write)
+            safe = holds(within(load.indices, buffer.shape), outside.along(read.path))
+            if not safe or any(may_meet(change, read, outside, writes([loop])) for change in changes):
+                break
+            spared.add(loop.var)
+        yield from [Repeated(stmt, path, load, spared=frozenset(spared))] * bool(spared)
 
 
 def _dear(value: Expr, var: Var) -> Iterator[Expr]:
