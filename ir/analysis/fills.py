@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import takewhile
 
 from ..build import loop_over, within, zero
 from ..facts import Facts, size_of
 from ..linear import linear
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Kernel, Store, Var
 from ..simplify import holds
-from ..walk import breaks, is_static, loops, reads, uses
-from .accesses import accesses_to, map_inside, nest
+from ..walk import breaks, is_static, loops, uses
+from .accesses import Access, accesses_to, map_inside, nest
 from .dependence import conflicts
 from .interior import Interior, clear_border
 from .polyhedra import System, too_hard
@@ -101,25 +102,60 @@ def is_scratch_of(loop: For, buffer: Buffer, facts: Facts, fixed: Fixed | None =
 
 
 def overwritten(body: Body, buffer: Buffer, fixed: Fixed, facts: Facts) -> bool:
-    """Whether the statements before the first read are certain to write the whole slice."""
-    end = next((n for n, stmt in enumerate(body) if buffer in reads((stmt,)) or breaks((stmt,))), len(body))
-    if not 0 < len(stores := accesses_to(buffer, body[:end])) <= MOST_STORES:
+    """Whether a body is certain to write the whole slice, and each element before it reads it."""
+    found = accesses_to(buffer, tuple(takewhile(lambda stmt: not breaks((stmt,)), body)))
+    if not found or not (found[0].write or found[0].guards):
         return False
-    elements = [f"e{axis}" for axis in range(len(buffer.shape))]
-    parameters: dict[Expr, str] = {}
+    reading = min((a.position for a in found if not a.write), default=len(body))
     try:
-        whole = System(facts, parameters=parameters)
-        for step in facts.path:  # the loops around are fixed here, so they are parameters
-            tests = [step.start <= step.var, step.var < step.stop] if isinstance(step, For) else [step]
-            whole.constraints += [whole.condition(test, {}) for test in tests if isinstance(test, Expr)]
-        limits = [f"0 <= {e} < {whole.term(extent, {})}" for e, extent in zip(elements, buffer.shape, strict=True)]
-        left = whole.image(elements, *limits, *(f"e{axis} = {whole.term(var, {})}" for axis, var in fixed.items()))
-        for store in stores:
-            system = System(facts, parameters=parameters)
-            names = system.enter(store.path)
-            equal = [f"{e} = {system.term(i, names)}" for e, i in zip(elements, store.load.indices, strict=True)]
-            if system.exact:
-                left = left.subtract(system.image(elements, *equal))
-        return bool(left.is_empty())
+        if _cover([a for a in found if a.position < reading], fixed, facts):
+            return True
+        recurrent = reading < len(body) and len(found) <= 2 * MOST_STORES and _cover(found, fixed, facts)
+        return recurrent and all(a.write or _is_set(a, found, facts) for a in found)
     except too_hard():
         return False
+
+
+def _fixing(facts: Facts) -> System:
+    """A system in which the loops around a place are parameters."""
+    system = System(facts)
+    for step in facts.path:
+        tests = [step.start <= step.var, step.var < step.stop] if isinstance(step, For) else [step]
+        system.constraints += [system.condition(test, {}) for test in tests if isinstance(test, Expr)]
+    return system
+
+
+def _cover(found: list[Access], fixed: Fixed, facts: Facts) -> bool:
+    """Whether the writes among some accesses meet every element of the slice."""
+    if not 0 < len(stores := [access for access in found if access.write]) <= MOST_STORES:
+        return False
+    shape, whole = stores[0].buffer.shape, _fixing(facts)
+    elements = [f"e{axis}" for axis in range(len(shape))]
+    limits = [f"0 <= {e} < {whole.term(extent, {})}" for e, extent in zip(elements, shape, strict=True)]
+    left = whole.image(elements, *limits, *(f"e{axis} = {whole.term(var, {})}" for axis, var in fixed.items()))
+    for store in stores:
+        system = System(facts, parameters=whole.parameters)
+        names = system.enter(store.path)
+        equal = [f"{e} = {system.term(i, names)}" for e, i in zip(elements, store.load.indices, strict=True)]
+        if system.exact:
+            left = left.subtract(system.image(elements, *equal))
+    return bool(left.is_empty())
+
+
+def _is_set(read: Access, found: list[Access], facts: Facts) -> bool:
+    """Whether every time a read is made, one of the writes has come to its element before it."""
+    times: dict[Expr, str] = {loop.var: f"e{n}" for n, loop in enumerate(read.loops)}
+    whole = _fixing(facts)
+    names = whole.enter(read.path)
+    left = whole.image([*times.values()], *(f"{time} = {names[var]}" for var, time in times.items()))
+    for store in (access for access in found if access.write):
+        system = System(facts, parameters=whole.parameters)
+        names = system.enter(store.path)
+        pairs = zip(read.load.indices, store.load.indices, strict=True)
+        equal = [f"{system.term(x, times)} = {system.term(y, names)}" for x, y in pairs]
+        earlier = "0 = 0" if found.index(store) < found.index(read) else "0 = 1"
+        for var in [a.var for a, b in zip(read.loops, store.loops, strict=False) if a is b][::-1]:
+            earlier = f"({names[var]} < {times[var]} or ({names[var]} = {times[var]} and {earlier}))"
+        if system.exact:
+            left = left.subtract(system.image([*times.values()], *equal, earlier))
+    return bool(left.is_empty())
