@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from conftest import opens
 from test_matrix_units import INSTRUCTIONS, device_for
+from test_scheduler import build, used
 
 import tkc
 from tkc.codegen.targets import target_for
 from tkc.ir import driver
+from tkc.ir.plan import Fill
 
 HEAD = "kernel f(A: {}[M, K], B: {}[K, N], rows: i32[M], out C: f32[M, N]):\n    for i, j in grid(M, N):\n"
 SUM = "s = 0.0\nfor k in range(K):\n    {}\nC[i, j] = s"
@@ -95,3 +97,17 @@ def test_no_thread_packs_a_factor_for_itself(loops):
     f = tkc.parse(f"{head}        {loops}\n                C[i, j] += A[rows[i], k] * abs(B[k, j])\n").f
     sizes = driver.Sizes({"M": 4096, "K": 4096, "N": 4096})
     assert not driver.build(f.ir, target_for("cuda", "sm_90"), sizes, None).plan.scratch
+
+
+def test_a_thin_product_is_fetched_in_whole_lines_and_starts_from_no_tensor_of_zeros():
+    text = """
+kernel f(A: f16[M, K], B: f16[N, T, K], out C: f32[N, M]):
+    for n, m, t in grid(N, M, T):
+        s = 0.0
+        for k in range(K):
+            s += A[m, k] * B[n, t, k]
+        C[n, m] = max(C[n, m], s)
+"""
+    compiled = build(text, fixed={"M": 32, "N": 5001, "T": 180, "K": 128})
+    assert "tensorize" in used(compiled) and not any(isinstance(step, Fill) for step in compiled.plan.steps)
+    assert any(str(directive).endswith("split(k, 64)") for directive in compiled.directives)

@@ -12,12 +12,13 @@ from ..nodes import Buffer, For, Load, Var
 from ..target import Target
 from ..units import Unit, nvidia_generation, unit_for
 from ..walk import bodies, declared, is_static, statements, writes
-from .gpu_model import shared_pool
+from .gpu_model import MEMORY_RATE, shared_pool
 from .nest import Nest, chain
 from .script import Script
 
 SMALLEST = 8  # extent along any axis that is worth a unit
 MOST_SUMS = 128  # in a lane
+LINE = 128  # bytes of a row that take as long to fetch from memory as fewer
 BAND = 8  # rows of blocks that run together, so that they find each other's operands in the cache
 Sides = tuple[list[Var], list[Var]]  # the band's loops that only the first or only the second factor moves with
 
@@ -143,7 +144,8 @@ class MatrixTiles:
         busy = not unit.asynchronous or len(self.depth) > 1  # the threads load fragments, or gather a tile, all at once
         waiting += 0.6 * reading / resident**2 * busy
         waiting += 150 * (again - 1)  # more groups would hide each other's waits
-        each = (multiplying**4 + reading**4 + (step / 56) ** 4) ** 0.25 + waiting
+        fetching = nest.bytes / MEMORY_RATE / (blocks * steps) * max(LINE / (tiling.chunk * size), 1)
+        each = (multiplying**4 + reading**4 + (step / 56) ** 4 + fetching**4) ** 0.25 + waiting
         return float(turns * (steps * each + (2500 + rows * columns / 6) / resident**0.5))
 
     def _aligned(self, load: Load) -> bool:
