@@ -509,3 +509,18 @@ def test_the_search_for_repeated_sums_passes_over_plain_variables(monkeypatch):
 def test_a_shift_that_wraps_around_the_integers_does_so_in_every_tile(fixed):
     text = "kernel f(X: f32[N], s: i64, out Y: f32[N]):\n    for i in range(N):\n        Y[i] = X[(i + s) % N]\n"
     check(text, build(text, CPU, fixed, N=1001), {"s": 2**63 - 500}, X=np.arange(1001, dtype="f4"))
+
+
+def test_a_row_whose_elements_each_run_a_long_iteration_is_not_unrolled():
+    text = """
+kernel f(X: f64[M], T: f64[N], out Y: f64[M]):
+    for m, n in grid(M, N):
+        x = T[n] * X[m]
+        for step in range(20):
+            change = (x - sin(x) / 2 - T[n]) / (1 - cos(x) / 2)
+            x -= change
+            if abs(change) < 1e-9:
+                break
+        Y[m] += x
+"""
+    assert "unroll" not in used(build(text, fixed={"M": 20_000, "N": 60}))

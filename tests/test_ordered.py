@@ -86,3 +86,20 @@ def test_a_row_that_is_updated_in_place_is_read_and_then_written():
     compiled = build(TREE, fixed={"N": 200}, B=512)
     assert min(threads(compiled, B=512)) >= 512 * 32
     check(TREE, compiled, X=numbers(1, 200) * np.float32(50))
+
+
+def test_a_sum_of_sums_keeps_its_scan_when_the_first_sum_could_become_an_array():
+    text = kernel("a += X[i] * 2", "b += a * 2", "Y[i] = b")
+    compiled = build(text, fixed={"N": 1 << 24})
+    assert "relay" in used(compiled) and "distribute" not in used(compiled) and not compiled.warnings
+
+
+def test_a_scan_that_reads_two_neighbours_keeps_no_copy_of_a_whole_block():
+    text = """
+kernel f(X: i32[N], out Y: i32[N], out n: i64):
+    for i in range(1, N):
+        if X[i] != X[i - 1]:
+            Y[n] = X[i]
+            n += 1
+"""
+    assert max(function.shared_bytes for function in build(text, N=1 << 24).plan.functions) <= 8 << 10

@@ -70,11 +70,18 @@ class Arrangement:
         grown = [buffer for buffer in declared(trial.body) - declared(self.state.body) if buffer.shape]
         if grown and not (move.grows and all(map(self._affordable, grown))):
             return False
+        if grown and move.directive == "distribute" and self._orders(changed, trial, move.arguments[0]):
+            return False
         self.state = trial
         self.directives += script.directives
         self.sizes.trips.clear()
         self.sizes.note(trial.body)
         return True
+
+    def _orders(self, copies: list[For], trial: Scheduling, old: object) -> bool:
+        """Whether a loop that needed no order has a copy that does, now that its variables are arrays."""
+        free = all(self.kind(loop) != "ordered" for loop in loops(self.state.body) if loop.var is old)
+        return free and any(replace(self, state=trial).kind(loop) == "ordered" for loop in copies)
 
     def _affordable(self, buffer: Buffer) -> bool:
         """Whether an array of what were a loop's own variables is no larger than an argument, or surely small."""

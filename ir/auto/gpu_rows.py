@@ -11,9 +11,12 @@ from ..analysis.accesses import placed
 from ..analysis.classes import LoopClass
 from ..build import product
 from ..directives.copies import lanes_for
-from ..nodes import Buffer, Expr, For, Var
-from ..walk import breaks, by_name, loops, writes
+from ..nodes import Buffer, Expr, For, Op, Var
+from ..types import F64
+from ..walk import breaks, by_name, evaluated, loops, writes
+from .gpu_model import LONGEST_BODY
 from .gpu_rows_model import Layout, RowsModel
+from .nest import COSTS
 from .rows import Rows, Sweep
 from .script import Option, Script
 from .search import power_below
@@ -128,6 +131,12 @@ class GpuRows(Rows):
         )
         return gcd(lanes_for(self.target, min(ref.bytes for ref in refs)), *starts)
 
+    def _copies(self, sweep: Sweep) -> int:
+        """How often a sweep's body can be unrolled before it outgrows the cache of instructions."""
+        nodes = (node for node in set(evaluated(sweep.loops[-1].body)) if isinstance(node, Op))
+        size = sum(COSTS.get(node.op, 1) * (4 if node.dtype == F64 else 1) for node in nodes)
+        return power_below(max(LONGEST_BODY / (size + 1) / self._width(sweep), 1))
+
     def _held(self, lanes: int) -> list[Buffer]:
         """The tensors that sweeps come back to alike, if a thread's share of a row fits in its registers."""
         nest = self.nest
@@ -135,6 +144,7 @@ class GpuRows(Rows):
             len({s.trips for s in self.sweeps}) > 1
             or self.longest > lanes * MOST_HELD
             or not all(nest.exact(x) for s in self.sweeps for x in s.loops)
+            or any(any(loops(s.loops[-1].body)) and self._copies(s) < 16 for s in self.sweeps)
         ):
             return []
         alike, visits = dict[Buffer, bool](), Counter[Buffer]()
@@ -213,7 +223,7 @@ class GpuRows(Rows):
         else:
             share = ceil(turns * nest.points / layout.blocks) if spread else turns
             plain = not layout.held and not any(loops(sweep.loops[-1].body))
-            unrolled, warp, own = min(layout.depth, power_below(share)) if plain else 1, lanes, 1
+            unrolled, warp, own = min(layout.depth, power_below(share), self._copies(sweep)) if plain else 1, lanes, 1
             steps = ceil(share / unrolled) if spread else 1
         bins = self._bins(sweep) if spread or (blocks and self._alone(layout)) else []
         each = (steps * unrolled if spread else turns) * width
@@ -225,7 +235,7 @@ class GpuRows(Rows):
         for part, kind in (kinds | dict.fromkeys("uvo" if layout.held else "uv", "unroll")).items():
             script.mark(parts.get(part), kind)
         for ref in nest.references if sweep.found.scans and spread else ():
-            if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref):
+            if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref) and ref.count == 1:
                 script.stage(ref.buffer, parts["b"], "local")
         for buffer in bins:
             script.stage(buffer, parts["b"] if spread else blocks[-1], "shared", *([parts["t"]] if replicas else []))
