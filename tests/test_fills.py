@@ -5,9 +5,12 @@ from random import Random
 import numpy as np
 import pytest
 from random_cases import interpreted
-from test_scheduler import proved
+from test_scheduler import GPU, check, numbers, proved
 
+from tkc import dsl
+from tkc.ir import driver
 from tkc.ir.analysis.fills import place_fills
+from tkc.ir.printer import show
 
 HEAD = "kernel f(X: i32[N], out Y: i32[N]):\n    assert N > 4\n"
 
@@ -55,3 +58,25 @@ def draw_lines(random):
 def test_random_recurrences_see_no_stale_memory():
     cleared = [is_cleared(*draw_lines(Random(seed))) for seed in range(100)]
     assert 3 <= cleared.count(False) <= 90
+
+
+FLUXES = """
+kernel f(X: f32[N], out Y: f32[N]):
+    T: f32[N]
+    for i in range(N - 1):
+        T[i] = X[i + 1] - X[i]
+    for j in range(1, {}):
+        Y[j] = T[j] * T[j - 1]
+"""
+
+
+@pytest.mark.parametrize(("stop", "cleared"), [("N - 1", False), ("N", True)])
+def test_scratch_is_cleared_only_if_what_was_left_out_is_read(stop, cleared):
+    assert ("T_0" in show(place_fills(proved(FLUXES.format(stop))).body)) == cleared
+
+
+@pytest.mark.parametrize("fusion", ["inline(T)", "a, b = split(j, 4)\n    compute_at(T, a)"])
+def test_a_producer_of_part_of_a_tensor_keeps_to_that_part(fusion):
+    text = FLUXES.format("N - 1")
+    schedule = dsl.parse(f"{text}schedule s for f:\n    {fusion}\n").schedules[0]
+    check(text, driver.build(proved(text), GPU, driver.Sizes(), schedule.directives), X=numbers(7))

@@ -28,8 +28,9 @@ def place_fills(kernel: Kernel) -> Kernel:
         body = tuple(map_inside(stmt, here, visit) for stmt in body)
         for n, stmt in reversed(list(enumerate(body))):
             if isinstance(stmt, Alloc) and stmt.zeroed:
-                rest = _place(body[n + 1 :], stmt.buffer, {}, here, spread=here is facts, kept=False)
-                body = (*body[:n], replace(stmt, zeroed=False), *rest)
+                filled = _place(rest := body[n + 1 :], stmt.buffer, {}, here, spread=here is facts, kept=False)
+                unseen = filled == rest or _never_unset(accesses_to(stmt.buffer, rest), here)
+                body = (*body[:n], replace(stmt, zeroed=False), *(rest if unseen else filled))
         return body
 
     body = visit(kernel.body, facts)
@@ -104,14 +105,20 @@ def is_scratch_of(loop: For, buffer: Buffer, facts: Facts, fixed: Fixed | None =
 def overwritten(body: Body, buffer: Buffer, fixed: Fixed, facts: Facts) -> bool:
     """Whether a body is certain to write the whole slice, and each element before it reads it."""
     found = accesses_to(buffer, tuple(takewhile(lambda stmt: not breaks((stmt,)), body)))
-    if not found or not (found[0].write or found[0].guards):
-        return False
     reading = min((a.position for a in found if not a.write), default=len(body))
     try:
         if _cover([a for a in found if a.position < reading], fixed, facts):
             return True
-        recurrent = reading < len(body) and len(found) <= 2 * MOST_STORES and _cover(found, fixed, facts)
-        return recurrent and all(a.write or _is_set(a, found, facts) for a in found)
+        return reading < len(body) and _never_unset(found, facts) and _cover(found, fixed, facts)
+    except too_hard():
+        return False
+
+
+def _never_unset(found: list[Access], facts: Facts) -> bool:
+    """Whether no read among a tensor's accesses can come before the first write of its element."""
+    hopeful = 0 < len(found) <= 2 * MOST_STORES and (found[0].write or bool(found[0].guards))
+    try:
+        return hopeful and all(access.write or _is_set(access, found, facts) for access in found)
     except too_hard():
         return False
 

@@ -68,7 +68,7 @@ def producer_of(name: str, body: Body) -> Producer:
     borders = [stmt for stmt in later if is_border(stmt)]
     if buffer not in writes([first]) or buffer in writes(stmt for stmt in later if stmt not in borders):
         raise Refusal(f"{name} is not computed whole by one loop nest")
-    variables, nest = _recipe(first, buffer, bool(borders))
+    variables, nest = _recipe(first, buffer)
     if changed := (reads(nest) - {buffer}) & writes(around[users[0] + 1 : users[-1] + 1]):
         raise Refusal(
             f"{min(s.name for s in changed)}, which {name} is computed from, changes before {name} is last read"
@@ -79,7 +79,7 @@ def producer_of(name: str, body: Body) -> Producer:
     return Producer(buffer, variables, nest, position)
 
 
-def _recipe(stmt: Stmt, buffer: Buffer, bordered: bool) -> tuple[tuple[Var, ...], Body]:
+def _recipe(stmt: Stmt, buffer: Buffer) -> tuple[tuple[Var, ...], Body]:
     """A variable for each axis, and the statements that make the element there."""
     others = writes([stmt]) - declared([stmt]) - {buffer}
     found, first = Interior.of(stmt, buffer), accesses_to(buffer, (stmt,))[0]
@@ -90,7 +90,7 @@ def _recipe(stmt: Stmt, buffer: Buffer, bordered: bool) -> tuple[tuple[Var, ...]
     if others and _is_read_early(body, buffer):
         raise Refusal(f"{buffer.name} is read for another result before its element is finished")
     body = remove_dead(without(body, others)) if others else body
-    if bordered:
+    if found.margins() != [(0, 0)] * len(axes):
         inside = all_of(test for x, _ in axes for test in (x.start <= x.var, x.var < x.stop))
         body = (If(inside, body, (Store(found.cell, zero(buffer.dtype)),)),)
     shifts: dict[Var, Expr] = {loop.var: loop.var - shift for loop, shift in axes if shift}
