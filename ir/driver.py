@@ -89,6 +89,8 @@ def build(kernel: Kernel, target: Target, sizes: Sizes, directives: Directives |
 
     def attempt(chosen: Directives) -> Compiled:
         scheduling = _apply_at(kernel, special, sizes, chosen, target)
+        if directives is None and scheduling.wasteful:  # the scheduler only estimates how large a copy will be
+            return attempt(tuple(directive for directive in chosen if directive not in scheduling.wasteful))
         with scheduling.blaming():
             plan = lower(scheduling.kernel, target)
         slow = serial_warnings(kernel, scheduling.kernel, sizes) if directives is None else []

@@ -524,3 +524,25 @@ kernel f(X: f64[M], T: f64[N], out Y: f64[M]):
         Y[m] += x
 """
     assert "unroll" not in used(build(text, fixed={"M": 20_000, "N": 60}))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """
+kernel f(X: f32[H * W], out Y: f32[H * W]):
+    for i in range(H * W):
+        if 0 < i // W < H - 1 and 0 < i % W < W - 1:
+            Y[i] = X[i - W] + X[i + W] + X[i - 1] + X[i + 1] - 4 * X[i]
+""",
+        """
+kernel f(X: f32[H, W], s: i32, out Y: f32[H // 4, W // 4]):
+    for y, x, a, b in grid(H // 4, W // 4, 3, 3):
+        Y[y, x] = max(Y[y, x], X[y * s + a, x * s + b])
+""",
+    ],
+    ids=["a flat stencil", "a stride from a parameter"],
+)
+def test_no_thread_gets_a_copy_of_a_whole_tensor(text):
+    compiled = build(text, fixed={"H": 2000, "W": 2000})
+    assert not compiled.plan.scratch and threads(compiled)[-1] >= 50_000

@@ -114,6 +114,7 @@ class Scheduling:
     blame: dict[str, Span | None] = field(default_factory=dict)  # the directive behind a loop's kind or a copy
     pinned: set[Var] = field(default_factory=set)  # the loops that waiting directives name
     copies: set[str] = field(default_factory=set)
+    wasteful: list[Directive] = field(default_factory=list)  # those whose copies are mostly never used
 
     def __post_init__(self) -> None:
         self.facts = Facts.of(self.kernel)
@@ -336,6 +337,7 @@ class Scheduling:
         def work() -> None:
             how = Staging(tensor, self._final(at), scope, name, self.target, self._final(along))
             self.body = stage(self.body, self.facts, how)
+            self.wasteful += [directive] * bool(how.wasted)
 
         known = dict.fromkeys([*sorted(s.name for s in uses(self.body) if isinstance(s, Buffer)), *self.copies])
         if tensor not in known:

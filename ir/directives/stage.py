@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from math import inf, prod
 
 from ..analysis.accesses import Access, accesses, accesses_to, by_buffer, map_loops
 from ..analysis.classes import reductions_of
@@ -25,6 +26,7 @@ from .window import Coordinate, Window, window
 
 Recipe = Callable[[Load, tuple[Expr, ...]], Body]  # computes the tensor's element at the indices into a cell
 LARGE = 256  # elements of a copy that is worth a proof that it need not be read in
+WASTE = 8  # elements of a copy for each access, past which it cannot pay
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Staging:
     target: Target
     along: Collection[Var] = ()  # a loop to make contiguous; reads that do not move with it are left alone
     recipe: Recipe | None = None
+    wasted: list[Buffer] = field(default_factory=list)  # the copies that came out far larger than what is used of them
 
 
 def stage(body: Body, facts: Facts, how: Staging) -> Body:
@@ -114,6 +117,9 @@ def _stage(region: Body, facts: Facts, found: list[Access], how: Staging) -> tup
     staged = Buffer(
         how.name, buffer.dtype.widened if converts else buffer.dtype, shape, "auto" if scope == "global" else scope
     )
+    used = sum(prod(extent_of(loop) or inf for loop in access.loops) for access in found)
+    if (inf if (size := size_of(shape)) is None else size) > LARGE + WASTE * used:
+        how.wasted.append(staged)
     moved: dict[Load, Load] = {}
     for n, access in enumerate(found):
         indices = (*(c.positions[n] for c in layout), *(loop.var for loop in spare))
