@@ -62,7 +62,7 @@ def _copying(loop: For, copies: Collection[str]) -> list[bool]:
     """For each statement of a loop, whether it only fills staged copies that no other writes."""
     staged = {s.buffer for s in loop.body if isinstance(s, Alloc) and s.buffer.name in copies}
     work = [stmt for stmt in loop.body if not isinstance(stmt, Alloc)]
-    return [writes([s]) <= staged - writes(work[:n] + work[n + 1 :]) for n, s in enumerate(work)]
+    return [set() < writes([s]) <= staged - writes(work[:n] + work[n + 1 :]) for n, s in enumerate(work)]
 
 
 def _in_phases(
