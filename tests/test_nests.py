@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from test_scheduler import CPU, GPU, build, check, numbers, proved, threads, used
+from test_scheduler import CPU, GPU, RANDOM, build, check, numbers, proved, threads, used
 
 import tkc
 from tkc.ir import driver
@@ -546,3 +546,17 @@ kernel f(X: f32[H, W], s: i32, out Y: f32[H // 4, W // 4]):
 def test_no_thread_gets_a_copy_of_a_whole_tensor(text):
     compiled = build(text, fixed={"H": 2000, "W": 2000})
     assert not compiled.plan.scratch and threads(compiled)[-1] >= 50_000
+
+
+def test_a_warp_walks_one_tree_together_with_its_samples_in_shared_memory():
+    text = """
+kernel f(X: f32[N, F], feature: i32[T, 63], out Y: f32[N]):
+    for t, n in grid(T, N):
+        node = 0
+        while node < 63:
+            node = 2 * node + (1 if X[n, feature[t, node]] < 0 else 2)
+        Y[n] += node
+"""
+    compiled = build(text, fixed={"F": 12, "T": 40}, N=200_000)
+    assert {"bind(n_t, thread.x)", "stage(X, n_b, shared)"} <= set(map(str, compiled.directives))
+    check(text, compiled, X=numbers(9, 12), feature=RANDOM.integers(0, 12, (40, 63), np.int32))

@@ -13,6 +13,7 @@ WARP = 32
 REGISTERS = 65536  # of a multiprocessor
 SHARED_BYTES = 48 << 10  # of a block
 CACHE_RATE, MEMORY_RATE = 26, 16  # bytes a cycle for a multiprocessor
+SCRAMBLED = 3  # cycles in which shared memory serves a warp at random places
 ATOMIC = 16  # loads that take as long as one
 LAUNCH = 4000  # cycles
 LONGEST_BODY = 2200  # instructions in one unrolled stretch
@@ -79,6 +80,15 @@ class Tiling:
         """The axes along which neighbouring threads take neighbouring rows of a lengthwise copy, in different banks."""
         return {var for ref in self.staged if self.lengthwise(ref) for var in self.threads if ref.strides[var]}
 
+    def resident(self, ref: Reference) -> int:
+        """The bytes of the rows that a block gathers from so often that they should lie in shared memory, if any."""
+        nest = self.inner.nest
+        if ref.affine or ref.written or nest.fused or not nest.alone(ref) or ref.most_lines(self.warp) <= 2 * SCRAMBLED:
+            return 0
+        box = nest.everything | {var: count * self.cells[var] for var, count in self.threads.items()}
+        elements, reads = ref.footprint(box)[0], prod(box[var] for var in ref.strides) * ref.turns
+        return elements * ref.bytes if 8 * elements <= reads and elements * ref.bytes <= SHARED_BYTES / 2 else 0
+
     def elements(self, ref: Reference) -> int:
         """How many a thread's tile touches. Along the lanes, only the cells of one vector are neighbours."""
         if not ref.strides[self.lane]:
@@ -99,8 +109,8 @@ class Usage:
         inner, size = tiling.inner, prod(tiling.threads.values())
         elements, near = tiling.elements(ref), ref.footprint(tiling.tile | {tiling.lane: tiling.vector})[1]
         copied, run = ref.footprint(tiling.block)
-        repeats = inner.repeats(ref) / (tiling.parts if inner.streams(ref) else 1)
-        rounds = repeats / tiling.block[inner.long.var] if inner.long and inner.streams(ref) else repeats
+        repeats = inner.repeats(ref) * ref.turns / (tiling.parts if inner.streams(ref) else 1)
+        rounds = repeats / ref.turns / (tiling.block[inner.long.var] if inner.long and inner.streams(ref) else 1)
         step = abs(ref.strides[tiling.lane]) * tiling.vector  # from one thread to the next
         rows = prod(count for var, count in tiling.warp.items() if var is not tiling.lane and ref.strides[var])
         lanes = tiling.warp[tiling.lane] if step else 1
@@ -120,6 +130,8 @@ class Usage:
             wide = gcd(16 // ref.bytes, step, across) if near * 4 > step and not ref.scattered(tiling.lane) else 1
             moves = elements / near * ceil(near / wide + (near > step > 0) / 2)
             lines = rows * min(lanes, ceil(lanes * step * ref.bytes / 128) + (ref.alignment % 32 > 0) / 2 or 1)
+            lines = SCRAMBLED if tiling.resident(ref) else min(lines, ref.most_lines(tiling.warp))
+            self.shared += tiling.resident(ref)
             self.loading += repeats * moves * lines * (ATOMIC if inner.nest.is_atomic(ref) else 1)
             self.issue += repeats * moves * 1.5
             self.registers += 0 if ref.written and inner.nest.hot else elements * (0.5 if ref.written else 1)

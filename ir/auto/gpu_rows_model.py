@@ -61,7 +61,11 @@ class RowsModel:
         near = min(layout.rows if layout.turned else layout.lanes, WARP)
         first, second = (along, step) if layout.turned else (step * width, along)
         lines = min(near, ceil(near * first * ref.bytes / 128) or 1) * (WARP / near if second else 1)
-        return self._turns(moving) * ref.footprint(layout.cells)[0] / width, lines
+        lanes = int(WARP / near) if layout.turned else near
+        warp = {x.var: WARP // lanes for x in self.nest.axes[:1]} | ({found[0].loops[-1].var: lanes} if found else {})
+        return self._turns(moving) * ref.turns * ref.footprint(layout.cells)[0] / width, min(
+            lines, ref.most_lines(warp)
+        )
 
     def cycles(self) -> float:
         nest, layout, units = self.nest, self.layout, self.target.units

@@ -163,6 +163,8 @@ class GpuTiles:
         summed = self.sums if tiling.parts > 1 else []
         for buffer in dict.fromkeys([*accumulated(nest), *summed, *self._held(tiling, streaming=False)]):
             script.stage(buffer, thread, "local")
+        for ref in filter(tiling.resident, nest.references):
+            script.stage(ref.buffer, blocks[-1], "shared")
         stretch = arithmetic(nest, tiling.cells) / prod(map(nest.trips, inner.rolled))
         longest = LONGEST_BODY / (2 if self.target.vendor == "nvidia" else 8)  # other compilers hoist until they spill
         unrolled = max((n for n in (1, 2, 4, 8, 16) if n * stretch <= longest), default=1)

@@ -14,11 +14,11 @@ from ..units import Unit, nvidia_generation, unit_for
 from ..walk import bodies, declared, is_static, statements, writes
 from .gpu_model import MEMORY_RATE, shared_pool
 from .nest import Nest, chain
+from .references import LINE
 from .script import Script
 
 SMALLEST = 8  # extent along any axis that is worth a unit
 MOST_SUMS = 128  # in a lane
-LINE = 128  # bytes of a row that take as long to fetch from memory as fewer
 BAND = 8  # rows of blocks that run together, so that they find each other's operands in the cache
 Sides = tuple[list[Var], list[Var]]  # the band's loops that only the first or only the second factor moves with
 

@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from math import gcd, prod
+from math import ceil, gcd, inf, prod
 
 from ..analysis.accesses import Access, placed
 from ..linear import linear
-from ..nodes import Body, Buffer, Const, Expr, For, Op, Store, Var
+from ..nodes import Body, Buffer, Const, Expr, For, Op, Store, Var, While
 from ..walk import expressions, is_static
-from .estimates import Estimates
+from .estimates import TYPICAL_TRIPS, Estimates
 
 SCATTERED = 1 << 12  # the stride of an index that follows no pattern
+LINE = 128  # bytes that a GPU's cache fetches together
 ROW = 32  # steps of one loop that a step of another must pass, to be a row
 Extents = Mapping[Var, int]
 
@@ -30,6 +31,7 @@ class Reference:
     alignment: int  # of the start of its rows, in elements
     count: int = 1
     shift: int = 0  # how far along a row it is when the loops start
+    turns: int = 1  # of the `while` loops around it
 
     def footprint(self, extents: Extents) -> tuple[int, int]:
         """How many elements a box of iterations touches, and how many of them lie in a row."""
@@ -47,6 +49,16 @@ class Reference:
         if self.diagonal:
             total = min(total, self.count * prod(extents.get(var, 1) for var in self.strides if self.strides[var]))
         return total, run
+
+    def most_lines(self, extents: Extents) -> float:
+        """The cache lines that a box of iterations can gather from, wherever data sends it along a short row."""
+        if self.affine:
+            return inf
+        (steps, _, size), *outer = self.axes
+        rows = prod(min(prod(extents.get(var, 1) for var in moving), count) for moving, _, count in outer)
+        return rows * ceil(
+            min(1 + sum(step * (extents.get(x, 1) - 1) for x, step in steps.items()), size) * self.bytes / LINE
+        )
 
     @cached_property
     def diagonal(self) -> bool:
@@ -139,4 +151,5 @@ def reference(
             shift = offsets[0] + sum(int(start.value) for start in starts if isinstance(start, Const))
         row *= size
     count, inner = len({access.load for access in found}), tuple(loop.var for loop in first.loops)
-    return Reference(first.buffer, tuple(axes), strides, inner, written, affine, alignment, count, shift)
+    turns = TYPICAL_TRIPS ** sum(isinstance(step, While) for step in first.path)
+    return Reference(first.buffer, tuple(axes), strides, inner, written, affine, alignment, count, shift, turns)
