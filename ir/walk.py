@@ -123,6 +123,12 @@ def breaks(body: Body) -> bool:
     return any(isinstance(s, Break) or (isinstance(s, If) and breaks(s.body + s.orelse)) for s in body)
 
 
+def ends_soon(body: Body) -> bool:
+    """Whether no data can make a body run long, so that it may run where the source would not have."""
+    counted = all(is_static(loop.stop - loop.start) for loop in loops(body))
+    return counted and not any(isinstance(stmt, While) for stmt in statements(body))
+
+
 def with_operands(expr: Expr, operands: tuple[Expr, ...]) -> Expr:
     if all(new is old for new, old in zip(operands, expr.operands, strict=True)):
         return expr

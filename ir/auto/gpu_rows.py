@@ -235,7 +235,13 @@ class GpuRows(Rows):
         for part, kind in (kinds | dict.fromkeys("uvo" if layout.held else "uv", "unroll")).items():
             script.mark(parts.get(part), kind)
         for ref in nest.references if sweep.found.scans and spread else ():
-            if ref.strides.get(sweep.loops[-1].var) == 1 and not ref.written and nest.alone(ref) and ref.count == 1:
+            if (
+                ref.strides.get(sweep.loops[-1].var) == 1
+                and not ref.written
+                and nest.alone(ref)
+                and ref.affine
+                and ref.count == 1
+            ):
                 script.stage(ref.buffer, parts["b"], "local")
         for buffer in bins:
             script.stage(buffer, parts["b"] if spread else blocks[-1], "shared", *([parts["t"]] if replicas else []))

@@ -6,9 +6,9 @@ from itertools import takewhile
 from ..analysis.accesses import Access, accesses
 from ..build import guarded, variable, within
 from ..facts import Facts
-from ..nodes import ZERO, Body, For, Stmt, While
+from ..nodes import ZERO, Body, For, Stmt
 from ..simplify import holds, simplify_body
-from ..walk import breaks, declared, expressions, is_static, loops, reads, statements, writes
+from ..walk import breaks, declared, ends_soon, is_static, loops, reads, writes
 from .refusal import Refusal
 
 
@@ -46,6 +46,5 @@ def _is_harmless(stmt: Stmt, body: Body, facts: Facts) -> bool:
     """Whether it keeps to an iteration's own variables, ends, and stays in bounds, whatever the padding holds."""
     if writes([stmt]) - declared(body) or (reads([stmt]) & writes(body)) - declared(body):
         return False
-    ends = all(is_static(end) for loop in loops([stmt]) for end in expressions(loop))
     safe = (holds(within(a.load.indices, a.buffer.shape), facts.along(a.path)) for a in accesses((stmt,)))
-    return ends and not any(isinstance(other, While) for other in statements([stmt])) and all(safe)
+    return ends_soon((stmt,)) and all(safe)

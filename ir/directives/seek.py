@@ -5,9 +5,9 @@ from dataclasses import replace
 from ..analysis.accesses import has_checks
 from ..analysis.classes import needed_for
 from ..build import loop_over, minimum, variable
-from ..nodes import Body, Break, For, If, Store, Var, While
+from ..nodes import Body, Break, For, If, Store, Var
 from ..simplify import remove_dead, renew, without
-from ..walk import breaks, by_name, declared, is_static, loops, map_bodies, statements, substitute_in, writes
+from ..walk import breaks, by_name, declared, ends_soon, map_bodies, substitute_in, writes
 from .refusal import Refusal
 
 
@@ -19,8 +19,7 @@ def seek(loop: For) -> Body:
     search = needed_for(_breaking(loop.body, (Store(first[()], minimum(first[()], loop.var)),)), {first})
     if changed := by_name(writes(search) - declared(search) - {first}):
         raise Refusal(f"cannot seek in {loop.var.name}: its `break` depends on {changed[0].name}, which it changes")
-    unbounded = any(not is_static(inner.stop - inner.start) for inner in loops(search))
-    if has_checks(search) or unbounded or any(isinstance(stmt, While) for stmt in statements(search)):
+    if has_checks(search) or not ends_soon(search):
         raise Refusal(f"cannot seek in {loop.var.name}: past its `break`, it could meet a bad index or never end")
     whole = replace(loop, body=(If(loop.var < first[()], _breaking(loop.body, ())),))
     once = loop_over(Var("once"), 1, substitute_in(renew(loop.body), {loop.var: first[()]}), independent=False)
