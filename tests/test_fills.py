@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 from random_cases import interpreted
-from test_scheduler import GPU, check, numbers, proved
+from test_scheduler import GPU, build, check, numbers, proved
 
 from tkc import dsl
 from tkc.ir import driver
@@ -80,3 +80,16 @@ def test_a_producer_of_part_of_a_tensor_keeps_to_that_part(fusion):
     text = FLUXES.format("N - 1")
     schedule = dsl.parse(f"{text}schedule s for f:\n    {fusion}\n").schedules[0]
     check(text, driver.build(proved(text), GPU, driver.Sizes(), schedule.directives), X=numbers(7))
+
+
+def test_a_producer_that_leaves_part_of_its_last_result_is_not_inlined():
+    text = """
+kernel f(X: f32[N, N], out Y: f32[N, N]):
+    T: f32[N]
+    for r in range(N):
+        for i in range(r, N):
+            T[i] = X[r, i] * 2
+        for j in range(N):
+            Y[r, j] = T[j]
+"""
+    check(text, build(text, N=100), X=numbers(5, 5))

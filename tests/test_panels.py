@@ -73,7 +73,7 @@ def test_most_of_a_large_problem_is_a_product_in_a_register_tile(loops):
     [
         ("range(N)", "range(N)", "holds no loop with one end that follows it"),
         ("range(N)", "range(k + 1, N)", "a part that can run separately"),
-        ("range(X[0, 0])", "range(k)", "a range from data"),
+        ("range(X[0, 0])", "range(k)", "a range of known size"),
     ],
 )
 def test_a_loop_with_nothing_to_leave_its_order_is_refused(loop, inner, message):
@@ -145,3 +145,22 @@ def panel_case(seed):
 
 def test_random_triangles_keep_their_result():
     assert sum(map(panel_case, range(16))) >= 6
+
+
+def test_a_range_may_come_from_a_parameter_that_is_known_not_to_overflow():
+    text = HEAD.replace("out Y", "n: i64, out Y").replace("    for i, j", "    assert 0 <= n <= N\n    for i, j")
+    text += PROBLEMS["right-looking"].replace("N", "n")
+    kernel, x = tkc.parse(f"{text}schedule s for f:\n    panel(k, 4)\n").f, numbers(11, 11).astype(np.int32)
+    np.testing.assert_array_equal(kernel.on("opencl")(x, 10), tkc.parse(text).f.on("interp")(x, 10))
+
+
+@pytest.mark.parametrize(("element", "paneled"), [("X[k, i]", False), ("X[i, k]", True)])
+def test_a_solve_that_already_streams_its_matrix_is_left_alone(element, paneled):
+    text = f"""
+kernel f(X: f32[N, N], out Y: f32[N]):
+    for k in range(N):
+        Y[k] = (Y[k] + 1) / X[k, k]
+        for i in range(k + 1, N):
+            Y[i] -= {element} * Y[k]
+"""
+    assert ("panel" in used(build(text, CPU, N=6000))) == paneled

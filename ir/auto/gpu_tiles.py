@@ -217,5 +217,5 @@ class GpuTiles:
             small = 1 < tiling.elements(ref) <= (MOST_KEPT if inner.long and not streaming else MOST_HELD)
             plain = tiling.held and ref.affine and not ref.written and ref not in tiling.staged and self.nest.regular
             timely = inner.streams(ref) if streaming else fixed
-            held[ref.buffer] = held.get(ref.buffer, True) and small and plain and timely
+            held[ref.buffer] = held.get(ref.buffer, True) and small and plain and timely and not ref.checked
         return [buffer for buffer, chosen in held.items() if chosen]

@@ -105,7 +105,9 @@ class Ordered(Moves):
             trips, problems = sizes.trips[loop.var], sizes.runs(x for x in around if x.independent)
             if loop.independent or trips < 8 * PANEL or problems >= self.target.units:
                 continue
-            if sizes.runs(around) * sizes.work((loop,)) >= LONG_STEP / 2 and arranged.kind(loop) == "ordered":
+            nest, work = Nest([], (loop,), self.facts.along(around), sizes), sizes.runs(around) * sizes.work((loop,))
+            streams = work <= 4 * arranged.largest_tensor and not nest.lane_cost(nest.hot[-1].var)  # with no reuse
+            if work >= LONG_STEP / 2 and not streams and arranged.kind(loop) == "ordered":
                 yield Move("panel", (loop.var, PANEL if trips < 16 * PANEL else 2 * PANEL), grows=True)
 
     def steps_outside(self) -> Iterator[Move]:

@@ -32,6 +32,7 @@ class Reference:
     count: int = 1
     shift: int = 0  # how far along a row it is when the loops start
     turns: int = 1  # of the `while` loops around it
+    checked: bool = False  # so that a copy of it would hold whole axes
 
     def footprint(self, extents: Extents) -> tuple[int, int]:
         """How many elements a box of iterations touches, and how many of them lie in a row."""
@@ -152,4 +153,7 @@ def reference(
         row *= size
     count, inner = len({access.load for access in found}), tuple(loop.var for loop in first.loops)
     turns = TYPICAL_TRIPS ** sum(isinstance(step, While) for step in first.path)
-    return Reference(first.buffer, tuple(axes), strides, inner, written, affine, alignment, count, shift, turns)
+    checked = any(access.load.checked for access in found)
+    return Reference(
+        first.buffer, tuple(axes), strides, inner, written, affine, alignment, count, shift, turns, checked
+    )

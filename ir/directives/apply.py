@@ -224,8 +224,12 @@ class Scheduling:
             case "segments" | "claim", [Name() as loop], 0:
                 self._change(self.loops(loop), segments if directive.name == "segments" else claim)
                 self.body = mark_independent(self.body, self.facts)
-            case "relay" | "panel", [Name() as loop, int(extent)], 0 if 1 <= extent <= LARGEST_FACTOR:
-                self._change(self.loops(loop), partial(relay if directive.name == "relay" else panel, extent=extent))
+            case "panel", [Name() as loop, int(extent)], 0 if 1 <= extent <= LARGEST_FACTOR:
+                self._require_arranging(directive)
+                self._change(self.loops(loop), partial(panel, extent=extent))
+                self.body = mark_independent(self.body, self.facts)
+            case "relay", [Name() as loop, int(extent)], 0 if 1 <= extent <= LARGEST_FACTOR:
+                self._change(self.loops(loop), partial(relay, extent=extent))
                 self.body = mark_independent(self.body, self.facts)
             case "seek", [Name() as loop], 0:
                 self._change(self.loops(loop), lambda old, _: seek(old))

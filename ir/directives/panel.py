@@ -23,7 +23,7 @@ MOST_CUTS = 3  # in turn, each of the parts that the one before it made
 def panel(loop: For, facts: Facts, extent: int) -> Body:
     """The whole panels, and then the iterations that are left, as they were."""
     if not _is_plain(loop, facts):
-        raise Refusal(f"cannot cut {loop.var.name} into panels: it has a `break`, a kind, or a range from data")
+        raise Refusal(f"{loop.var.name} has no panels: it must run in order and to its end, over a range of known size")
     count = simplify(maximum(loop.stop - loop.start, 0) // extent, facts)
     steps = For(Var(f"{loop.var.name}_step"), ZERO, count, (), span=loop.span)
     inside = facts.inside(steps)
@@ -36,8 +36,9 @@ def panel(loop: For, facts: Facts, extent: int) -> Body:
 
 
 def _is_plain(loop: For, facts: Facts) -> bool:
-    ends = all(is_static(end) and not facts.may_wrap(end) for end in (*bounds(loop), loop.stop - loop.start))
-    return ends and loop.kind == "serial" and not breaks(loop.body)
+    ends = all(is_static(end) and not facts.may_wrap(end) for end in bounds(loop))
+    short = not facts.may_wrap(loop.stop - loop.start) or all(holds(end >= 0, facts) for end in bounds(loop))
+    return ends and short and loop.kind == "serial" and not breaks(loop.body)
 
 
 def _joined(loop: For, facts: Facts) -> For:

@@ -68,7 +68,7 @@ def producer_of(name: str, body: Body) -> Producer:
     borders = [stmt for stmt in later if is_border(stmt)]
     if buffer not in writes([first]) or buffer in writes(stmt for stmt in later if stmt not in borders):
         raise Refusal(f"{name} is not computed whole by one loop nest")
-    variables, nest = _recipe(first, buffer)
+    variables, nest = _recipe(first, buffer, {loop.var for loop in loops(body)})
     if changed := (reads(nest) - {buffer}) & writes(around[users[0] + 1 : users[-1] + 1]):
         raise Refusal(
             f"{min(s.name for s in changed)}, which {name} is computed from, changes before {name} is last read"
@@ -79,7 +79,7 @@ def producer_of(name: str, body: Body) -> Producer:
     return Producer(buffer, variables, nest, position)
 
 
-def _recipe(stmt: Stmt, buffer: Buffer) -> tuple[tuple[Var, ...], Body]:
+def _recipe(stmt: Stmt, buffer: Buffer, counters: set[Var]) -> tuple[tuple[Var, ...], Body]:
     """A variable for each axis, and the statements that make the element there."""
     others = writes([stmt]) - declared([stmt]) - {buffer}
     found, first = Interior.of(stmt, buffer), accesses_to(buffer, (stmt,))[0]
@@ -91,6 +91,8 @@ def _recipe(stmt: Stmt, buffer: Buffer) -> tuple[tuple[Var, ...], Body]:
         raise Refusal(f"{buffer.name} is read for another result before its element is finished")
     body = remove_dead(without(body, others)) if others else body
     if found.margins() != [(0, 0)] * len(axes):
+        if any(not counters.isdisjoint(loop.start.free | loop.stop.free) for loop in found.band):
+            raise Refusal(f"{buffer.name} is not computed whole by one loop nest")  # the rest may be left from before
         inside = all_of(test for x, _ in axes for test in (x.start <= x.var, x.var < x.stop))
         body = (If(inside, body, (Store(found.cell, zero(buffer.dtype)),)),)
     shifts: dict[Var, Expr] = {loop.var: loop.var - shift for loop, shift in axes if shift}
