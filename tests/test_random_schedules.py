@@ -36,6 +36,7 @@ def test_a_device_gives_the_same(device):
         501643,
         503557,
         800368,
+        810784,
     ],
 )
 def test_rare_cases(seed):

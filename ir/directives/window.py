@@ -28,16 +28,17 @@ class Window:
     source: list[Expr] = field(default_factory=list)  # the tensor's indices, in terms of the coordinates
 
 
-def window(found: list[Access], body: Body, facts: Facts, merged: bool) -> Window:
+def window(found: list[Access], body: Body, facts: Facts, merged: bool, by_loops: bool = True) -> Window:
     """Has a coordinate for each loop that steps over the tensor, and one box for loops that overlap.
 
-    With `merged`, loops that together cover a run without gaps share a coordinate too.
+    With `merged`, loops that together cover a run without gaps share a coordinate too. With `by_loops`, an index
+    that is not linear has a coordinate for each of its loops.
     """
     buffer = found[0].buffer
     changing: set[Var | Buffer] = {*writes(body), *declared(body), *(loop.var for a in found for loop in a.loops)}
     written, checked = any(a.write for a in found), any(a.load.checked for a in found)
     outer = _not_sizes(found, facts)
-    result, by_variable = Window(), dict[Var, Expr]()
+    result, by_variable, other_axes = Window(), dict[Var, Expr](), set(range(len(buffer.shape)))
     for axis, extent in enumerate(buffer.shape):
         indices = [access.load.indices[axis] for access in found]
         name = f"{buffer.name}{axis}"
@@ -52,17 +53,19 @@ def window(found: list[Access], body: Body, facts: Facts, merged: bool) -> Windo
             result.source.append(strided[1])
             continue
         loops = [loop for loop in found[0].loops if loop.var in indices[0].free]
-        same = plain and all(index == indices[0] for index in indices)
+        same = by_loops and plain and all(index == indices[0] for index in indices)
         one_to_one = all(loop.independent for loop in loops) and len({access.load for access in found}) == 1
         if same and all(_rectangular(loop, changing | outer) for loop in loops) and (one_to_one or not written):
             for loop in (loop for loop in loops if loop.var not in by_variable):
                 by_variable[loop.var] = var = Var(loop.var.name)
                 result.coordinates.append(Coordinate(var, loop.stop, (loop.var,) * len(found), loop.kind))
             result.source.append(substitute(indices[0], by_variable))
+            other_axes.remove(axis)
             continue
         result.source.append(var := Var(name))
         result.coordinates.append(Coordinate(var, extent, tuple(indices), step=1))
-    return result
+    twice = any(not found[0].load.indices[axis].free.isdisjoint(by_variable) for axis in other_axes)
+    return window(found, body, facts, merged, False) if written and twice else result  # or cells would share elements
 
 
 def _not_sizes(found: list[Access], facts: Facts) -> set[Var | Buffer]:
