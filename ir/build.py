@@ -1,7 +1,8 @@
 """Shorthand for making nodes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
+from itertools import count
 
 from .nodes import FALSE, ONE, TRUE, ZERO, Alloc, Body, Buffer, Const, Expr, For, If, Op, Store, Var
 from .types import BOOL, DType
@@ -111,6 +112,11 @@ def guarded(conditions: Iterable[Expr], body: Body) -> Body:
 
 def loop_over(var: Var, extent: Expr | int, body: Body, kind: str = "serial", independent: bool = True) -> tuple[For]:
     return (For(var, ZERO, ZERO.like(extent), body, kind, independent=independent),)
+
+
+def unused_name(stem: str, taken: Collection[str]) -> str:
+    """The stem, or else the stem with the first number from 2 that makes it new."""
+    return next(name for n in count(1) if (name := stem + str(n) * (n > 1)) not in taken)
 
 
 def variable(name: str, value: Expr) -> tuple[Buffer, Body]:

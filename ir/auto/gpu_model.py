@@ -6,7 +6,7 @@ from math import ceil, gcd, inf, prod
 
 from ..nodes import Var
 from ..target import Target
-from .references import Reference
+from .references import LINE, Reference
 from .tiles import Inner, arithmetic, border_share
 
 WARP = 32
@@ -109,8 +109,9 @@ class Usage:
         inner, size = tiling.inner, prod(tiling.threads.values())
         elements, near = tiling.elements(ref), ref.footprint(tiling.tile | {tiling.lane: tiling.vector})[1]
         copied, run = ref.footprint(tiling.block)
-        repeats = inner.repeats(ref) * ref.turns / (tiling.parts if inner.streams(ref) else 1)
-        rounds = repeats / ref.turns / (tiling.block[inner.long.var] if inner.long and inner.streams(ref) else 1)
+        visits = inner.repeats(ref) / (tiling.parts if inner.streams(ref) else 1)
+        rounds = visits / tiling.block[inner.long.var] if inner.long and inner.streams(ref) else visits
+        repeats = visits * ref.turns
         step = abs(ref.strides[tiling.lane]) * tiling.vector  # from one thread to the next
         rows = prod(count for var, count in tiling.warp.items() if var is not tiling.lane and ref.strides[var])
         lanes = tiling.warp[tiling.lane] if step else 1
@@ -129,9 +130,10 @@ class Usage:
             across = 0 if step > tiling.vector and near >= step else ref.alignment  # a run may span several rows
             wide = gcd(16 // ref.bytes, step, across) if near * 4 > step and not ref.scattered(tiling.lane) else 1
             moves = elements / near * ceil(near / wide + (near > step > 0) / 2)
-            lines = rows * min(lanes, ceil(lanes * step * ref.bytes / 128) + (ref.alignment % 32 > 0) / 2 or 1)
-            lines = SCRAMBLED if tiling.resident(ref) else min(lines, ref.most_lines(tiling.warp))
-            self.shared += tiling.resident(ref)
+            lines = rows * min(lanes, ceil(lanes * step * ref.bytes / LINE) + (ref.alignment % 32 > 0) / 2 or 1)
+            resident = tiling.resident(ref)
+            lines = SCRAMBLED if resident else min(lines, ref.most_lines(tiling.warp))
+            self.shared += resident
             self.loading += repeats * moves * lines * (ATOMIC if inner.nest.is_atomic(ref) else 1)
             self.issue += repeats * moves * 1.5
             self.registers += 0 if ref.written and inner.nest.hot else elements * (0.5 if ref.written else 1)

@@ -10,7 +10,7 @@ from ..nodes import Buffer, For, Store, Var
 from ..target import Target
 from .gpu_model import CACHE_RATE, MEMORY_RATE, WARP, busiest
 from .nest import Nest
-from .references import Reference
+from .references import LINE, Reference
 from .rows import Sweep
 from .tiles import arithmetic
 
@@ -60,12 +60,11 @@ class RowsModel:
         along = abs(ref.strides[self.nest.axes[0].var]) if self.nest.band else 0
         near = min(layout.rows if layout.turned else layout.lanes, WARP)
         first, second = (along, step) if layout.turned else (step * width, along)
-        lines = min(near, ceil(near * first * ref.bytes / 128) or 1) * (WARP / near if second else 1)
+        lines = min(near, ceil(near * first * ref.bytes / LINE) or 1) * (WARP / near if second else 1)
         lanes = int(WARP / near) if layout.turned else near
         warp = {x.var: WARP // lanes for x in self.nest.axes[:1]} | ({found[0].loops[-1].var: lanes} if found else {})
-        return self._turns(moving) * ref.turns * ref.footprint(layout.cells)[0] / width, min(
-            lines, ref.most_lines(warp)
-        )
+        moves = self._turns(moving) * ref.turns * ref.footprint(layout.cells)[0] / width
+        return moves, min(lines, ref.most_lines(warp))
 
     def cycles(self) -> float:
         nest, layout, units = self.nest, self.layout, self.target.units

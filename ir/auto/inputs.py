@@ -39,21 +39,17 @@ class Inputs(Moves):
         state, sizes = self.arranged.state, self.sizes
         least = max(LEAST_REPEATED, 16 * sum(map(sizes.count, tensors_of(state.kernel.params))))
         long = {loop.var for loop, _ in self.arranged.free_loops() if self.sizes.is_long(loop)}
-        for var, found in repeated(state.body, state.facts, long):
+        for var, found in repeated(state.body, long):
             nodes = subexpressions(found.value)
             cost = sizes.work(found.work) + sum(COSTS.get(x.op, 1) for x in nodes if isinstance(x, Op) and x.op in DEAR)
-            if (
-                not found.spared
-                and self.arranged.repeats(found) >= 16
-                and cost * sizes.runs(loops_on(found.path)) >= least
-            ):
+            if self.arranged.repeats(found) >= 16 and cost * sizes.runs(loops_on(found.path)) >= least:
                 yield Move("tabulate", (var,), grows=True)
 
     def operands(self) -> Iterator[Move]:
         """A product that updates a tensor by other parts of it gets tiles like any other, once those are copies."""
         state, sizes = self.arranged.state, self.sizes
         free = {loop.var for loop, _ in self.arranged.free_loops() if loop.independent and sizes.is_long(loop)}
-        for var, found in repeated(state.body, state.facts, free):
+        for var, found in repeated(state.body, free, state.facts):
             long = [loop for loop in found.around if sizes.is_long(loop)]
             if found.spared and len(long) >= 3 and self.arranged.repeats(found) >= 16:
                 yield Move("tabulate", (var,), grows=True)

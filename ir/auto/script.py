@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import ceil
 
+from ..build import unused_name
 from ..limits import LARGEST_FACTOR
 from ..nodes import Body, Buffer, Var
 from ..schedule import Argument, Directive, Name
@@ -33,7 +34,7 @@ class Script:
         return Name(value.name) if isinstance(value, Buffer) else Name(value) if isinstance(value, str) else value
 
     def _fresh(self, stem: str) -> str:
-        name = next(name for n in range(1, len(self.taken) + 2) if (name := stem + str(n) * (n > 1)) not in self.taken)
+        name = unused_name(stem, self.taken)
         self.taken.add(name)
         return name
 

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
 
 from ..analysis.accesses import Access, accesses_to, always_evaluated, nest, operand_paths, placed
 from ..analysis.classes import needed_for
 from ..analysis.dependence import may_meet
-from ..build import guarded, within
+from ..build import guarded, unused_name, within
 from ..facts import Facts, Path, loops_on
 from ..nodes import Alloc, Body, Buffer, Expr, For, Load, Op, Stmt, Store, Var
 from ..simplify import holds, remove_dead, renew, without
@@ -73,8 +72,7 @@ class Repeated:
 
         own = sorted((loop for loop in around if loop.var in self.free), key=axis)
         outside = facts.along(self.path[: self.path.index(around[0])])
-        stem = f"{read[0].buffer.name if read else 'value'}_{suffix}"
-        name = next(name for n in count(1) if (name := stem + str(n) * (n > 1)) not in taken)  # `stage` goes by names
+        name = unused_name(f"{read[0].buffer.name if read else 'value'}_{suffix}", taken)  # `stage` goes by names
         buffer = Buffer(name, self.value.dtype, tuple(largest_extent(loop, outside) for loop in own))
         cell = buffer[tuple(loop.var - loop.start for loop in own)]
         running = [loop.start < loop.stop for loop in around if loop not in own]
@@ -84,7 +82,7 @@ class Repeated:
 
 def tabulate(body: Body, facts: Facts, chosen: Collection[Var]) -> Body:
     before = body
-    while found := next((found for _, found in repeated(body, facts, chosen)), None):
+    while found := next((found for _, found in repeated(body, chosen, facts)), None):
         (cell, filling), outer = found.table("table", facts, {b.name for b in declared(body)}), found.around[0]
         if found.work:
             unset = without((outer,), declared(found.work) & found.value.free)
@@ -99,14 +97,18 @@ def tabulate(body: Body, facts: Facts, chosen: Collection[Var]) -> Body:
     return body
 
 
-def repeated(body: Body, facts: Facts, chosen: Collection[Var]) -> Iterator[tuple[Var, Repeated]]:
-    """What does not change with one of some loops, and can be moved out of it."""
+def repeated(body: Body, chosen: Collection[Var], facts: Facts | None = None) -> Iterator[tuple[Var, Repeated]]:
+    """What does not change with one of some loops, and can be moved out of it.
+
+    With `facts`, that includes the operands of updates in place, each of which takes a proof.
+    """
     for stmt, path in placed(body):
         variables = [loop.var for loop in loops_on(path) if loop.var in chosen]
-        sums = [*_sums(stmt, path), *_operands(stmt, path, facts, variables)] if variables else []
+        sums = list(_sums(stmt, path)) if variables else []
+        operands = list(_operands(stmt, path, facts, variables)) if variables and facts else []
         for var in variables:
             values = _dear(stmt.value, var) if isinstance(stmt, Store) else ()
-            for found in (*sums, *(Repeated(stmt, path, value) for value in values)):
+            for found in (*sums, *operands, *(Repeated(stmt, path, value) for value in values)):
                 if var not in found.free and any(loop.var is var for loop in found.around):
                     yield var, found
 

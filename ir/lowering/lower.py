@@ -30,7 +30,8 @@ def _without_tail(body: Body) -> Body:
 
 def lower(kernel: Kernel, target: Target) -> Plan:
     facts, widths = Facts.of(kernel), Widths(kernel, target)
-    body = bracket_copies(use_matrix_units(forward_constants(kernel.body, facts), facts, target, widths))
+    body = forward_constants(kernel.body, facts)  # also here, since a matrix unit's indices are too hard to follow
+    body = bracket_copies(use_matrix_units(body, facts, target, widths))
     body = roughen(body) if target.vendor == "nvidia" and not kernel.fast_math else body
     crowded = thread_axes(body)["thread"] > target.max_threads  # or nests of one block can share a launch
     body = remove_dead(simplify_body(renew_buffers(body), facts, kept=BLOCK_AXES if crowded else ()))
