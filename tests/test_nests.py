@@ -540,12 +540,19 @@ kernel f(X: f32[H, W], s: i32, out Y: f32[H // 4, W // 4]):
     for y, x, a, b in grid(H // 4, W // 4, 3, 3):
         Y[y, x] = max(Y[y, x], X[y * s + a, x * s + b])
 """,
+        """
+kernel f(X: f32[H * W], out Y: f32[H * W]):
+    for y in range(1, H - 1):
+        for x in range(1, W - 1):
+            Y[y * W + x] = X[y * W + x - W] + X[y * W + x + W] + X[y * W + x - 1] + X[y * W + x + 1]
+""",
     ],
-    ids=["a flat stencil", "a stride from a parameter"],
+    ids=["a flat stencil", "a stride from a parameter", "flat rows that are proved in bounds"],
 )
 def test_no_thread_gets_a_copy_of_a_whole_tensor(text):
     compiled = build(text, fixed={"H": 2000, "W": 2000})
     assert not compiled.plan.scratch and threads(compiled)[-1] >= 50_000
+    assert not any(str(directive).startswith("stage(X") for directive in compiled.directives)
 
 
 def test_a_warp_walks_one_tree_together_with_its_samples_in_shared_memory():
