@@ -35,6 +35,7 @@ def test_a_device_gives_the_same(device):
         402541,
         501643,
         503557,
+        702507,
         800368,
         810784,
     ],

@@ -70,7 +70,8 @@ def provable(body: Body, facts: Facts) -> Body:
     def check(loop: For, here: Facts) -> Body:
         if not classify(replace(loop, independent=False), here).ordered:
             return (loop,)
-        return (replace(loop, promised=True) if loop.independent else replace(loop, kind="serial"),)
+        believable = loop.independent and not any(conflict.certain for conflict in conflicts(loop, here))
+        return (replace(loop, promised=True) if believable else replace(loop, kind="serial"),)
 
     return map_loops(body, facts, is_concurrent, check)
 
