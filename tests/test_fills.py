@@ -93,3 +93,14 @@ kernel f(X: f32[N, N], out Y: f32[N, N]):
             Y[r, j] = T[j]
 """
     check(text, build(text, N=100), X=numbers(5, 5))
+
+
+def test_a_loop_that_runs_past_both_ends_clears_only_the_elements_that_exist():
+    guarded = (
+        "for i in range(N + 2):",
+        "    for k in range(2):",
+        "        if 1 <= i <= N:",
+        "            Y[i - 1] += X[k]",
+    )
+    assert is_cleared(*guarded)
+    assert "if i - 1 >= 0 and" in show(place_fills(proved(HEAD + "".join(f"    {line}\n" for line in guarded))))

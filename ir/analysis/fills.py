@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
 
-from ..build import loop_over, within, zero
+from ..build import conjuncts, guarded, loop_over, within, zero
 from ..facts import Facts, size_of
 from ..linear import linear
 from ..nodes import ZERO, Alloc, Body, Buffer, Expr, For, Kernel, Store, Var
@@ -53,8 +53,8 @@ def _place(body: Body, buffer: Buffer, fixed: Fixed, facts: Facts, spread: bool,
                 return body
         case (For() as loop,) if loop.start == ZERO and not breaks(loop.body):
             found = accesses_to(buffer, (loop,))
-            gathered = any(not is_static(index) for a in found for index in a.load.indices[:-1])  # rows stay whole
-            for axis, extent in enumerate(buffer.shape[: -1 if gathered else None]):
+            gathered = (n for a in found for n, index in enumerate(a.load.indices) if not is_static(index))
+            for axis, extent in enumerate(buffer.shape[: min(gathered, default=None)]):  # what data picks stays whole
                 if linear(extent) == linear(loop.stop) and all(a.load.indices[axis] is loop.var for a in found):
                     later = kept or buffer in uses(body[first + 1 :])
                     inner = _place(loop.body, buffer, {**fixed, axis: loop.var}, facts.inside(loop), False, later)
@@ -75,14 +75,15 @@ def _place_by_element(body: Body, buffer: Buffer, facts: Facts) -> Body | None:
     small = (size_of(buffer.shape) or LEAST_BORDERED) < LEAST_BORDERED
     if (margins and (small or not any(map(any, margins)))) or overwritten(body, buffer, {}, facts):
         return None
+    fixed, here = dict(enumerate(cell.indices)), facts.along(band)
+    inside = [test for test in conjuncts(within(cell.indices, buffer.shape)) if not (margins or holds(test, here))]
+    fill = guarded(inside, zeros(buffer, fixed, "serial"))
     if not margins:
-        visits = nest(tuple(band), (Store(cell, zero(buffer.dtype)),))
+        visits = nest(tuple(band), fill)
         once = not any(any(conflicts(x, facts.along(band[:n]))) for n, x in enumerate(loops(visits)))
-        if not (once and holds(within(cell.indices, buffer.shape), facts.along(band))):
+        if not (once and overwritten(visits, buffer, {}, facts)):
             return None
-        if not overwritten(visits, buffer, {}, facts):
-            return None
-    inner = _place(band[-1].body, buffer, dict(enumerate(cell.indices)), facts.along(band), False, True)
+    inner = fill + band[-1].body if inside else _place(band[-1].body, buffer, fixed, here, False, True)
     return (*nest(tuple(band), inner), *(clear_border(buffer, margins, facts) if margins else ()), *body[1:])
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from functools import partial
-from math import ceil
+from math import ceil, prod
 
-from ..nodes import Buffer
+from ..nodes import Buffer, Var
 from ..walk import by_name, loops
 from .cpu_tiles import SECOND_LEVEL, TASK, cpu_lanes
 from .rows import Rows, Sweep
@@ -12,6 +12,7 @@ from .script import Option, Script
 from .search import power_below
 
 CHAINS = 4  # vectors of partial results that a reduction takes in turns, to hide the latency of each
+GATHER = 8  # operations on each gathered element, at which vectors repay loading their lanes one by one
 
 
 class CpuRows(Rows):
@@ -42,7 +43,7 @@ class CpuRows(Rows):
                 spread and sweep.found.scatters
             )
             var, last = script.fuse(variables) if joined else variables[-1], variables[-1]
-            scalar = sweep.found.scatters or any(ref.scattered(last) for ref in nest.references)
+            scalar = sweep.found.scatters or self._mostly_gathers(last)
             length = sweep.trips if joined else nest.trips(last)
             lanes = 1 if scalar or sweep.trips < 8 or length < 4 else cpu_lanes(nest, self.target, length)
             if spread and not joined:
@@ -63,6 +64,12 @@ class CpuRows(Rows):
                 script.add("bind", parts["b"], "block.x")
                 for bins in private:
                     script.stage(bins, parts["b"], "local")
+
+    def _mostly_gathers(self, lane: Var) -> bool:
+        nest = self.nest
+        gathered = (ref for ref in nest.references if ref.scattered(lane))
+        loads = sum(ref.count * ref.turns * prod(map(nest.trips, ref.loops)) for ref in gathered)
+        return GATHER * loads > sum(cost for _, cost in nest.operations)
 
     def _private_bins(self, sweep: Sweep, share: int) -> tuple[list[Buffer], int]:
         """What each block should scatter into a copy of, and a share that dwarfs the atomics which merge those."""

@@ -45,7 +45,8 @@ class RowsModel:
         """How often one thread runs the body of these loops."""
         runs = prod(map(self.nest.trips, around))
         if not (found := self._sweep(around)):
-            return runs
+            fill = prod(self.nest.trips(var) for var in around if not self.nest.inner[var].span)  # which lanes share
+            return runs / fill * ceil(fill / self.layout.lanes)
         sweep, width = found
         return runs / sweep.trips * ceil(sweep.trips / self.layout.lanes / width) * width
 

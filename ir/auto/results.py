@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from functools import partial
 
-from ..analysis.accesses import accesses, accesses_to
+from ..analysis.accesses import accesses, accesses_to, placed
 from ..analysis.reductions import reduction_in
 from ..directives.subtotal import steady_update
+from ..facts import loops_on
 from ..linear import linear
 from ..nodes import Store, Var
-from ..walk import declared, is_static, loops
+from ..walk import declared, is_static, loops, writes
 from .arrange import Move, Moves
+from .cpu_tiles import SECOND_LEVEL
+from .nest import Nest, chain
 from .script import Script
 
 
@@ -42,10 +45,25 @@ class Results(Moves):
                 if self.sizes.trips[loop.var] >= 4 and (cell.checked or any(other != cell for other in others)):
                     yield Move("subtotal", (loop.var,))
 
+    def bins(self) -> Iterator[Move]:
+        """A core reads each row once, and adds it to its own copy of a few bins, if the scatter goes outermost."""
+        sizes, units = self.sizes, self.target.units
+        for loop, band in self.arranged.free_loops() if self.target.kind == "cpu" else ():
+            if not band or chain(band[0])[len(band) :] != [loop] or not all(x.independent for x in band):
+                continue
+            nest, bins = Nest(band, (loop,), self.facts, sizes), writes(loop.body) - declared(loop.body)
+            held = sum(map(sizes.exact_bytes, bins))
+            few = held <= SECOND_LEVEL and sizes.runs([*band, loop]) >= 8 * units * held
+            rows = nest.points >= 8 and not nest.lane_cost(nest.axes[0].var)
+            if few and rows and sizes.is_fixed(loop) and self.arranged.kind(loop) == "scatter":
+                self.arranged.outside.add(loop.var)
+                yield Move("reorder", (loop.var, *(x.var for x in band)))
+
     def gatherings(self) -> Iterator[Move]:
         """Loops that add to element `2 * i + k` become an independent loop over the elements, and a sum over `k`."""
         for loop, around in self.arranged.free_loops():
-            for store in (stmt for stmt in loop.body if isinstance(stmt, Store) and reduction_in(stmt)):
+            own = (stmt for stmt, path in placed(loop.body) if not loops_on(path))
+            for store in (stmt for stmt in own if isinstance(stmt, Store) and reduction_in(stmt)):
                 for steps in (linear(index).terms for index in store.target.indices):
                     pair = [x for x in (*around, loop) if x.var in steps]
                     if len(pair) == 2 and not pair[0].independent and all(map(self.sizes.is_fixed, pair)):

@@ -100,7 +100,7 @@ def _arranged(kernel: Kernel, target: Target, sizes: Sizes) -> Arrangement:
         directive.name in ("split", "relay", "seek", "panel") for directive in arranged.directives
     ):
         arranged.arrange(bands.moves)
-    arranged.arrange(inputs.operands, ordered.seesaws)
+    arranged.arrange(inputs.operands, ordered.seesaws, results.bins)
     arranged.state.kernel = assuming(arranged.state.kernel, sizes)  # so that it has the zeros that the sizes need
     arranged.state.make_zeros_explicit()
     arranged.sizes.note(arranged.state.body)
