@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from conftest import opens
 from test_matrix_units import INSTRUCTIONS, device_for, pytest_generate_tests  # noqa: F401
+from test_scheduler import build
 
 import tkc
 from tkc.ir import driver, units
@@ -66,3 +67,20 @@ def test_the_exp_of_cuda_holds_over_its_whole_range():
     with np.errstate(over="ignore"):
         expected = np.exp(x.astype(float)).astype(np.float32)
     np.testing.assert_allclose(kernel.on(device_for("cuda" if opens("cuda") else "sm_90"))(x), expected, 3.6e-7)
+
+
+def test_a_small_product_does_not_keep_a_large_one_beside_it_off_the_unit():
+    text = """
+kernel f(X: f16[M, 512], W: f16[N, 512], A: f16[16, 512], B: f16[N, 16], out Y: f32[M, N]):
+    for i in range(M):
+        low: f32[16]
+        for r, k in grid(16, 512):
+            low[r] += X[i, k] * A[r, k]
+        for j in range(N):
+            for k in range(512):
+                Y[i, j] += X[i, k] * W[j, k]
+            for r in range(16):
+                Y[i, j] += low[r] * B[j, r]
+"""
+    directives = build(text, M=4096, N=1024).directives
+    assert sum(directive.name == "tensorize" for directive in directives) == 2

@@ -59,7 +59,8 @@ class MatrixRows:
         if not rows or len(arounds) != 1 or len(products[0].around) > 1 or nest.fused or not nest.regular:
             return None
         row = max(rows, key=nest.trips)
-        suits = all(loop.independent for loop in nest.band) and nest.trips(row) >= 16
+        runs = sum(nest.sizes.runs([*product.around, product.column, product.depth]) for product in products)
+        suits = all(x.independent for x in nest.band) and nest.trips(row) >= 16 and runs >= nest.sizes.runs(nest.hot)
         return MatrixRows(nest, target, products, row.var) if suits else None
 
     def options(self) -> Iterator[Option]:
