@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from conftest import opens
 from test_matrix_units import INSTRUCTIONS, device_for
-from test_scheduler import build, used
+from test_scheduler import CPU, GPU, RANDOM, build, check, numbers, used
 
 import tkc
 from tkc.codegen.targets import target_for
@@ -61,11 +61,38 @@ def test_a_product_is_brought_to_the_unit(name):
         ("f16 f16", "max(A[i, k], 0.1) * B[k, j]"),
     ],
 )
-def test_a_factor_that_the_narrow_type_would_round_is_not_packed(types, product):
+def test_a_factor_that_the_narrow_type_would_round_stays_off_the_unit(types, product):
     body = SUM.format(f"s += {product}")
     assert not INSTRUCTIONS.search(kernel(types, body).source("cuda", arch="sm_90", M=64, K=256, N=64))
-    with pytest.raises(tkc.CompileError, match="no product of narrow factors"):
-        kernel(types, body, "pack(k)").source("cuda")
+    a, b, rows = arguments(types, 3, 5, 2)
+    a, b = a / 7, b / 7
+    packed, plain = (kernel(types, body, line).on("opencl")(a, b, rows) for line in ("pack(k)", "pass"))
+    np.testing.assert_allclose(packed, plain, rtol=1e-6, atol=1e-6)
+
+
+def test_plain_reads_are_not_packed():
+    with pytest.raises(tkc.CompileError, match="no product of factors that are more than reads"):
+        kernel("f32 f32", SUM.format("s += A[i, k] * B[k, j]"), "pack(k)").source("cuda")
+
+
+NIBBLES = """
+kernel f(X: T[M, K], W: u8[N, K // 2], scale: f32[N], out Y: f32[M, N]):
+    assert K % 2 == 0
+    for i, j, k in grid(M, N, K):
+        q = W[j, k // 2] >> 4 * (k % 2) & 15
+        w = T((q - 8) * scale[j])
+        Y[i, j] += X[i, k] * w
+"""
+
+
+@pytest.mark.parametrize(("dtype", "target"), [("f16", GPU), ("f16", CPU), ("f32", GPU), ("f32", CPU)])
+def test_weights_are_unpacked_once_if_many_rows_use_them(dtype, target):
+    text = NIBBLES.replace("T", dtype)
+    many, few = (used(build(text, target, M=rows, N=2048, K=2048)) for rows in (2048, 8))
+    assert "pack" in many - few and ("tensorize" in many) == (dtype == "f16" and target is GPU)
+    if "tensorize" not in many:
+        arrays = {"X": numbers(3, 6).astype(TYPES[dtype]), "W": RANDOM.integers(0, 256, (5, 3), np.uint8)}
+        check(text, build(text, target, M=2048, N=2048, K=2048), **arrays, scale=numbers(5))
 
 
 def test_a_packed_gather_is_checked_only_where_the_loops_make_it():

@@ -1,6 +1,6 @@
 """Trying directives that rearrange a kernel's loops, and keeping those that have the wanted effect."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ..analysis.accesses import placed
@@ -29,6 +29,11 @@ def bound_by_hand(stmt: Stmt) -> bool:
 
 def fused(nested: list[For], script: Script) -> None:
     script.fuse([loop.var for loop in nested])
+
+
+def distributed(chosen: Iterable[Var], script: Script) -> None:
+    for var in chosen:
+        script.add("distribute", var)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,18 @@
-"""`pack`: working out a product's factors beforehand, as tensors of a type that a matrix unit takes."""
+"""`pack`: working out a product's factors beforehand, as tensors of a type that a matrix unit takes if one will do."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..analysis.accesses import placed
+from ..analysis.accesses import among, map_loops, placed
 from ..analysis.products import Factor
 from ..analysis.reductions import Update, reduction_in
 from ..build import cast
 from ..facts import Facts, Path, loops_on
-from ..nodes import Body, Const, Expr, Load, Op, Stmt, Store, Var
+from ..nodes import Body, Const, Expr, For, Load, Op, Stmt, Store, Var
 from ..types import BF16, F16, I8, DType
 from ..walk import is_static, replace_statement, subexpressions
+from .absorb import inlined
 from .refusal import Refusal
 from .tabulate import Repeated
 
@@ -20,7 +21,7 @@ WHOLE = {F16: (-2048, 2048), BF16: (-256, 256), I8: I8.limits}  # the integers t
 
 @dataclass(frozen=True)
 class Packable:
-    """A sum of `a * b` that packing makes a narrow `Product`, as one type holds every value of both factors."""
+    """A sum of `a * b`. Packing makes it a narrow `Product` if a narrow type holds every value of both factors."""
 
     cell: Load
     factors: tuple[Expr, Expr]
@@ -37,7 +38,7 @@ class Packable:
                 return None
         present = {node.dtype for node in subexpressions(a * b)}
         narrow = (t for t in WHOLE if t in present and t.widened == cell.dtype and _holds(t, a) and _holds(t, b))
-        return next((Packable(cell, (a, b), dtype) for dtype in narrow), None)
+        return Packable(cell, (a, b), next(narrow, cell.dtype))
 
     @property
     def computed(self) -> list[Expr]:
@@ -72,8 +73,13 @@ def pack(body: Body, facts: Facts, chosen: set[Var]) -> Body:
         inside = ((s, path) for s, path in placed(body) if any(x.var in chosen for x in loops_on(path)[-1:]))
         return next(((s, path, found) for s, path in inside if (found := Packable.of(s)) and found.computed), None)
 
+    def plainer(loop: For, _: Facts) -> Body:
+        whole = inlined(loop.body)
+        return (replace(loop, body=whole) if any(map(Packable.of, whole)) else loop,)
+
+    body = map_loops(body, facts, among(chosen), plainer)
     if not pending():
-        raise Refusal("that loop sums no product of narrow factors that are more than reads")
+        raise Refusal("that loop sums no product of factors that are more than reads")
     while found := pending():
         stmt, path, product = found
         factor = product.computed[0]
