@@ -70,3 +70,37 @@ def test_rows_that_scatter_into_a_few_matrices_are_shared_out(loops):
 def test_a_cpu_gathers_into_vectors_if_there_is_enough_to_do_with_them(value, vectors):
     text = f"kernel f(X: f32[V], at: i32[N], out Y: f32):\n    for i in range(N):\n        Y += {value}\n"
     assert ("vectorize" in used(build(text, CPU, N=1_000_000))) == vectors
+
+
+@pytest.mark.parametrize("order", ["i, k, j", "k, j, i", "j, i, k"])
+def test_two_gradients_of_one_product_become_two_products_in_any_order(order):
+    text = f"""
+kernel f(X: f32[N, N], W: f32[N, N], G: f32[N, N], out Y: f32[N, N]):
+    D: f32[N, N]
+    for {order} in grid(N, N, N):
+        Y[i, k] += G[i, j] * W[k, j]
+        D[k, j] += G[i, j] * X[i, k]
+    for a, b in grid(N, N):
+        Y[a, b] -= 2 * D[a, b]
+"""
+    compiled = build(text, N=1024)
+    assert sum(str(directive).startswith("pipeline") for directive in compiled.directives) == 2
+    check(text, compiled, X=numbers(3, 3), W=numbers(3, 3), G=numbers(3, 3))
+
+
+def test_a_cpu_sweeps_long_rows_beside_an_element_that_an_earlier_sweep_chose():
+    text = """
+kernel f(X: f32[B, 2048], out Y: f32[B, 2048]):
+    for b in range(B):
+        last = 0
+        for s in range(3):
+            best, pick = -1.0, 0
+            for i in range(2048):
+                Y[b, i] += abs(X[b, i] - X[b, last])
+                if Y[b, i] > best:
+                    best, pick = Y[b, i], i
+            last = pick
+"""
+    compiled = build(text, CPU, B=1024)
+    assert [str(d) for d in compiled.directives if d.name == "vectorize"] == ["vectorize(i_i)"]
+    check(text, compiled, X=numbers(1, 2048))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
+from itertools import dropwhile
 
 from ..nodes import Buffer, For
 from ..walk import breaks
@@ -46,8 +47,10 @@ class CpuSteps(Steps):
 
     @property
     def wins(self) -> bool:
-        """A long sum is better off with the lanes along it."""
-        return self._summed < 128
+        """A long sum is better off with the lanes along it, and so is any very long row of each step."""
+        stepped = dropwhile(lambda loop: self.kinds[loop.var] != "ordered", self.nest.hot)
+        rows = (loop for loop in stepped if self.kinds[loop.var] != "ordered" and self.nest.sizes.is_fixed(loop))
+        return self._summed < 128 and all(self.trips(loop) < 1024 for loop in rows)
 
     def options(self) -> Iterator[Option]:
         """A sum takes several vectors in turn, to hide the latency of each."""

@@ -9,7 +9,7 @@ from math import ceil, gcd, inf, prod
 from ..analysis.accesses import Access, placed
 from ..linear import linear
 from ..nodes import Body, Buffer, Const, Expr, For, Op, Store, Var, While
-from ..walk import expressions, is_static
+from ..walk import expressions, is_static, loops
 from .estimates import TYPICAL_TRIPS, Estimates
 
 SCATTERED = 1 << 12  # the stride of an index that follows no pattern
@@ -87,12 +87,14 @@ class Influences:
     def __init__(self, body: Body) -> None:
         self.known: dict[Buffer, frozenset[Var]] = {}
         stores = [(stmt, path) for stmt, path in placed(body) if isinstance(stmt, Store)]
+        inner = {loop.var for loop in loops(body)}
         for stmt, path in stores * 2:
             around = [step for step in path if isinstance(step, For)]
             deciding = (*expressions(stmt), *(step for step in path if isinstance(step, Expr)))
             found = self.of(*deciding, *(end for loop in around for end in expressions(loop)))
             if stmt.target.buffer in stmt.value.free:
                 found |= {loop.var for loop in around}
+            found -= inner - {loop.var for loop in around}  # a loop that does not hold the store leaves it as it is
             self.known[stmt.target.buffer] = found | self.known.get(stmt.target.buffer, frozenset())
 
     def of(self, *values: Expr) -> frozenset[Var]:

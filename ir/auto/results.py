@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import takewhile
 
 from ..analysis.accesses import accesses, accesses_to, placed
 from ..analysis.reductions import reduction_in
@@ -10,7 +11,7 @@ from ..facts import loops_on
 from ..linear import linear
 from ..nodes import Store, Var
 from ..walk import declared, is_static, loops, writes
-from .arrange import Move, Moves
+from .arrange import Move, Moves, distributed
 from .cpu_tiles import SECOND_LEVEL
 from .nest import Nest, chain
 from .script import Script
@@ -20,13 +21,16 @@ class Results(Moves):
     def crossings(self) -> Iterator[Move]:
         """Where results lie along each of two nested loops, neither is free until each result has a nest of its own."""
         for loop, around in self.arranged.free_loops():
-            if around and not loop.independent and not (outer := around[-1]).independent and self.sizes.is_long(loop):
+            nested = list(takewhile(lambda x: x.independent, around[::-1]))  # which lie between the two
+            outer = around[-1 - len(nested)] if len(nested) < len(around) else None
+            if outer and not loop.independent and self.sizes.is_long(loop):
                 own = declared(outer.body) - declared(loop.body)
                 cells = [a.load.free for a in accesses(loop.body) if a.write and not a.load.checked]
                 across = any(loop.var in cell and outer.var not in cell for cell in cells)
                 along = any(loop.var not in cell and not cell.isdisjoint({outer.var, *own}) for cell in cells)
                 if across and along and "ordered" not in map(self.arranged.kind, (loop, outer)):
-                    yield Move("duplicate", (outer.var, loop.var), 2, True, partial(_uncross, outer.var, loop.var))
+                    write = partial(_uncross, [x.var for x in (*nested, outer)], loop.var)
+                    yield Move("duplicate", (outer.var, loop.var), 2 + len(nested), True, write)
 
     def fluxes(self) -> Iterator[Move]:
         """A loop that adds to a few neighbours runs once for each, which is cheaper than a CPU's atomics."""
@@ -34,7 +38,7 @@ class Results(Moves):
             cells = {a.load for a in accesses(loop.body, lambda b: bool(b.shape)) if a.write and not loop.independent}
             plain = all(loop.var in cell.free and all(map(is_static, cell.indices)) for cell in cells)
             if 1 < len(cells) <= 8 and plain and not any(loops(loop.body)) and self.arranged.kind(loop) == "scatter":
-                write = partial(_uncross, around[-1].var, loop.var) if around and not around[-1].independent else None
+                write = partial(_uncross, [around[-1].var], loop.var) if around and not around[-1].independent else None
                 yield Move("duplicate", (loop.var,), frees=1, write=write)
 
     def subtotals(self) -> Iterator[Move]:
@@ -78,6 +82,6 @@ def _gather(long: Var, short: Var, step: int, script: Script) -> None:
     script.add("skew", turns, long, 1)
 
 
-def _uncross(outer: Var, inner: Var, script: Script) -> None:
+def _uncross(outer: list[Var], inner: Var, script: Script) -> None:
     script.add("duplicate", inner)
-    script.add("distribute", outer)
+    distributed(outer, script)
