@@ -567,3 +567,15 @@ kernel f(X: f32[N, F], feature: i32[T, 63], out Y: f32[N]):
     compiled = build(text, fixed={"F": 12, "T": 40}, N=200_000)
     assert {"bind(n_t, thread.x)", "stage(X, n_b, shared)"} <= set(map(str, compiled.directives))
     check(text, compiled, X=numbers(9, 12), feature=RANDOM.integers(0, 12, (40, 63), np.int32))
+
+
+def test_a_sum_over_several_short_loops_is_shared_out_along_all_of_them():
+    text = """
+kernel f(X: f32[B, H, W, C], out Y: f32[C]):
+    for c, b, y, x in grid(C, B, H, W):
+        Y[c] += X[b, y, x, c]
+"""
+    sizes = {"B": 8, "H": 56, "W": 56, "C": 512}
+    compiled = build(text, **sizes)
+    assert max(threads(compiled, **sizes)) >= 30_000
+    check(text, compiled, X=numbers(2, 3, 5, 7))

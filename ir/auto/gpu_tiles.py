@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import tee
+from itertools import takewhile, tee
 from math import ceil, gcd, inf, prod
 from typing import NamedTuple
 
 from ..directives.copies import lanes_for
-from ..nodes import Buffer, Var
+from ..nodes import Buffer, For, Var
 from ..target import Target
 from ..units import copies_in_background
 from ..walk import breaks
@@ -45,15 +45,22 @@ class GpuTiles:
         self.axes = [loop.var for loop in self.loops]
         self.inners = [Inner.of(nest, depth) for depth in range(len(unrollable(nest)) + 1)]
         self.sums = partial_sums(nest, nest.hot[0]) if nest.hot else []
+        nested = zip(nest.hot[1:], chain(nest.hot[0])[1:], strict=False) if self.sums else ()
+        alike = takewhile(lambda pair: pair[0] is pair[1] and self._sums_alike(pair[0]), nested)
+        self.summing = [*nest.hot[:1], *(loop for loop, _ in alike)]  # the loops that blocks can share out
         near = (ref.bytes for ref in nest.references if 0 < abs(ref.strides[self.axes[0]]) <= SHORT)
         self.background = copies_in_background(target)
         self.widest = 1 if any(map(nest.is_atomic, nest.references)) else lanes_for(target, min(near, default=4))
         self._ranked = self._search()
 
+    def _sums_alike(self, loop: For) -> bool:
+        return self.nest.sizes.is_fixed(loop) and partial_sums(self.nest, loop) == self.sums
+
     def ladders(self) -> list[list[int]]:
         nest, threads, cells = self.nest, [], []
         long = max((nest.trips(loop) for loop in nest.hot), default=1)
         deep = nest.sizes.runs(self.inners[-1].rolled)
+        shared = nest.sizes.runs(self.summing[: max(len(self.inners[-1].rolled), 1)])
         for loop in self.loops:
             n, exact = nest.trips(loop), nest.exact(loop) is not None
             whole = [n // each for each in (1, 2, 4) if exact and n <= 512 and n % each == 0 and n // each > 16]
@@ -65,7 +72,7 @@ class GpuTiles:
             *cells,
             ladder(self.widest, self.widest, False),
             [0, *(n for n in ladder(long, 256, False) if n >= min(8, long))] if nest.regular else [0],
-            ladder(max(min(deep // 64, nest.trips(nest.hot[0]) // 2), 1), 1024, False) if self.sums else [1],
+            ladder(max(min(deep // 64, shared // 2), 1), 1024, False) if self.sums else [1],
             list(range(len(self.inners) if nest.fused else 1, len(self.inners) + 1)),
             [1, 2],
             [1, 2] if self.background and self.inners[-1].long else [1],
@@ -147,8 +154,12 @@ class GpuTiles:
         )
         rolled = [loop.var for loop in inner.rolled]
         if tiling.parts > 1:
+            count = tiling.parts
+            while 2 * count > nest.trips(rolled[0]) and rolled[1:] and nest.inner[rolled[1]] in self.summing:
+                count = ceil(count / nest.trips(rolled[0]))
+                blocks.append(rolled.pop(0))
             whole = 1 if rolled[1:] else tiling.chunk
-            parts = script.split(rolled[0], r=max(ceil(nest.trips(rolled[0]) / tiling.parts / whole) * whole, 2))
+            parts = script.split(rolled[0], r=max(ceil(nest.trips(rolled[0]) / count / whole) * whole, 2))
             blocks, rolled[0] = [*blocks, parts["b"]], parts["r"]
         script.reorder(blocks + threads + far + close)
         script.bind_blocks(blocks)
