@@ -138,3 +138,16 @@ kernel f(A: f16[M, K], B: f16[N, T, K], out C: f32[N, M]):
     compiled = build(text, fixed={"M": 32, "N": 5001, "T": 180, "K": 128})
     assert "tensorize" in used(compiled) and not any(isinstance(step, Fill) for step in compiled.plan.steps)
     assert any(str(directive).endswith("split(k, 64)") for directive in compiled.directives)
+
+
+def test_scores_that_are_stored_beside_their_maximum_are_a_product():
+    text = """
+kernel f(Q: f16[B, T, 64], K: f16[B, T, 64], out Y: f32[B, T, T], out top: f32[B, T]):
+    for b, i, j in grid(B, T, T):
+        dot = 0.0
+        for d in range(64):
+            dot += Q[b, i, d] * K[b, j, d]
+        Y[b, i, j] = dot / 8 - abs(i - j)
+        top[b, i] = max(top[b, i], Y[b, i, j])
+"""
+    assert "tensorize" in used(build(text, B=64, T=512))

@@ -160,7 +160,9 @@ class Bands(Moves):
         rows = {x.var for x in around if x.independent and self.sizes.is_long(x)}
         reads = (a for a in accesses(loop.body) if not a.write and loop.var in a.load.free and rows - a.load.free)
         shared = {x.var for a in reads for x in a.loops if x.var in a.load.free and self.sizes.is_long(x)}
-        return len(shared) > 1 and self.sizes.is_fixed(loop)
+        stored = any(a.write and loop.var in a.load.free for a in accesses(loop.body))  # so the sums cost little more
+        deep = stored and self.target.kind == "gpu" and any(self.sizes.trips[var] >= 32 for var in shared)
+        return (len(shared) > 1 or deep) and self.sizes.is_fixed(loop)
 
     def _has_a_chain(self, loop: For, around: list[For]) -> bool:
         """Whether each point has a long loop that one lane must run, and then another that many could share."""
