@@ -64,6 +64,11 @@ def test_a_product_is_brought_to_the_unit(name):
 def test_a_factor_that_the_narrow_type_would_round_stays_off_the_unit(types, product):
     body = SUM.format(f"s += {product}")
     assert not INSTRUCTIONS.search(kernel(types, body).source("cuda", arch="sm_90", M=64, K=256, N=64))
+
+
+@pytest.mark.parametrize("product", ["(A[i, k] + 1) * B[k, j]", "max(A[i, k], 0.1) * B[k, j]"])
+def test_such_a_factor_is_packed_in_the_type_of_the_sum(product):
+    types, body = "f16 f16", SUM.format(f"s += {product}")
     a, b, rows = arguments(types, 3, 5, 2)
     a, b = a / 7, b / 7
     packed, plain = (kernel(types, body, line).on("opencl")(a, b, rows) for line in ("pack(k)", "pass"))
@@ -72,7 +77,7 @@ def test_a_factor_that_the_narrow_type_would_round_stays_off_the_unit(types, pro
 
 def test_plain_reads_are_not_packed():
     with pytest.raises(tkc.CompileError, match="no product of factors that are more than reads"):
-        kernel("f32 f32", SUM.format("s += A[i, k] * B[k, j]"), "pack(k)").source("cuda")
+        kernel("f16 f32", SUM.format("s += A[i, k] * B[k, j]"), "pack(k)").source("cuda")
 
 
 NIBBLES = """
@@ -151,3 +156,20 @@ kernel f(Q: f16[B, T, 64], K: f16[B, T, 64], out Y: f32[B, T, T], out top: f32[B
         top[b, i] = max(top[b, i], Y[b, i, j])
 """
     assert "tensorize" in used(build(text, B=64, T=512))
+
+
+def test_only_the_dear_factor_is_packed():
+    text = NIBBLES.replace("X: T", "X: f16").replace("T", "f32")
+    scratch = build(text, M=4096, N=64, K=2048).plan.scratch
+    assert [buffer.name for buffer in scratch if "packed" in buffer.name] == ["W_packed"]
+
+
+def test_code_for_unknown_sizes_has_no_table_that_could_outgrow_every_argument():
+    text = """
+kernel f(x: f32[M], y: f32[K], V: f32[K, N], out Y: f32[M, N]):
+    for i, j, k in grid(M, N, K):
+        d = x[i] - y[k]
+        Y[i, j] += 1 / (1 + 2 * d * d + abs(d)) * V[k, j]
+"""
+    assert "pack" not in used(build(text))
+    assert "pack" in used(build(text, M=1024, N=1024, K=1024))

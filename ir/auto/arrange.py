@@ -93,7 +93,8 @@ class Arrangement:
         count, exact = self.sizes.value(product(buffer.shape)), self.sizes.exact(product(buffer.shape))
         if exact is not None and exact * buffer.dtype.bytes <= LARGEST_EXPANDED:
             return True
-        return count is not None and count <= self.largest_tensor
+        bounded = (self.sizes.growth(buffer) <= self.sizes.growth(x) for x in tensors_of(self.state.kernel.params))
+        return count is not None and count <= self.largest_tensor and any(bounded)
 
     @property
     def largest_tensor(self) -> int:

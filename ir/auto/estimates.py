@@ -1,5 +1,6 @@
 """How large a kernel's tensors are, and how often its loops run."""
 
+from collections import Counter
 from collections.abc import Iterable
 from math import inf, prod
 
@@ -31,6 +32,7 @@ class Estimates:
         self.values: dict[Var, Expr] = {
             v: Const(sizes.hints.get(v.name, TYPICAL_SIZE)) for v in kernel.sizes
         } | self.exact_values
+        self.guessed = {v for v in kernel.sizes if v.name not in {*sizes.fixed, *sizes.hints}}
         self.trips: dict[Var, int] = {}
         self.note(kernel.body)
 
@@ -65,6 +67,10 @@ class Estimates:
 
     def count(self, buffer: Buffer) -> int:
         return prod(max(self.value(extent) or 1, 1) for extent in buffer.shape)
+
+    def growth(self, buffer: Buffer) -> Counter[Var]:
+        """How many of its extents grow with each size of which nothing is known."""
+        return Counter(size for extent in buffer.shape for size in self.guessed & extent.free)
 
     def exact_bytes(self, buffer: Buffer) -> float:
         """Infinite unless the fixed sizes settle it."""

@@ -32,7 +32,7 @@ class MatrixMoves(Moves):
                     yield product, around
 
     def _has_a_unit(self, product: Packable) -> bool:
-        return product.dtype != product.cell.dtype and any(units(self.target, product.dtype))
+        return product.narrow and any(units(self.target, product.dtype))
 
     def packings(self) -> Iterator[Move]:
         """A factor that is gathered or computed becomes a tensor, if each of its values serves many sums."""

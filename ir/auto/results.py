@@ -60,7 +60,6 @@ class Results(Moves):
             few = held <= SECOND_LEVEL and sizes.runs([*band, loop]) >= 8 * units * held
             rows = nest.points >= 8 and not nest.lane_cost(nest.axes[0].var)
             if few and rows and sizes.is_fixed(loop) and self.arranged.kind(loop) == "scatter":
-                self.arranged.outside.add(loop.var)
                 yield Move("reorder", (loop.var, *(x.var for x in band)))
 
     def gatherings(self) -> Iterator[Move]:

@@ -17,6 +17,7 @@ from .refusal import Refusal
 from .tabulate import Repeated
 
 WHOLE = {F16: (-2048, 2048), BF16: (-256, 256), I8: I8.limits}  # the integers that each type holds exactly
+HINT = "write `C += a * b` as one statement, with factors that are worked out in the type of `C`"
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,16 @@ class Packable:
         return Packable(cell, (a, b), next(narrow, cell.dtype))
 
     @property
+    def narrow(self) -> bool:
+        return self.dtype != self.cell.dtype
+
+    @property
     def computed(self) -> list[Expr]:
-        """The factors that are no plain read of that type."""
+        """The factors that are no plain read, or not of the narrow type if there is one."""
 
         def plain(value: Expr) -> bool:
-            return isinstance(value, Load) and value.dtype == self.dtype and all(map(is_static, value.indices))
+            fits = value.dtype == self.dtype or not self.narrow
+            return isinstance(value, Load) and fits and all(map(is_static, value.indices))
 
         return [factor for factor in self.factors if not plain(Factor.of(factor).value)]
 
@@ -79,7 +85,7 @@ def pack(body: Body, facts: Facts, chosen: set[Var]) -> Body:
 
     body = map_loops(body, facts, among(chosen), plainer)
     if not pending():
-        raise Refusal("that loop sums no product of factors that are more than reads")
+        raise Refusal("that loop sums no product of factors that are more than reads", HINT)
     while found := pending():
         stmt, path, product = found
         factor = product.computed[0]
