@@ -93,11 +93,12 @@ kernel f(X: T[M, K], W: u8[N, K // 2], scale: f32[N], out Y: f32[M, N]):
 @pytest.mark.parametrize(("dtype", "target"), [("f16", GPU), ("f16", CPU), ("f32", GPU), ("f32", CPU)])
 def test_weights_are_unpacked_once_if_many_rows_use_them(dtype, target):
     text = NIBBLES.replace("T", dtype)
-    many, few = (used(build(text, target, M=rows, N=2048, K=2048)) for rows in (2048, 8))
+    compiled, thin = (build(text, target, M=rows, N=2048, K=2048) for rows in (2048, 8))
+    many, few = used(compiled), used(thin)
     assert "pack" in many - few and ("tensorize" in many) == (dtype == "f16" and target is GPU)
     if "tensorize" not in many:
         arrays = {"X": numbers(3, 6).astype(TYPES[dtype]), "W": RANDOM.integers(0, 256, (5, 3), np.uint8)}
-        check(text, build(text, target, M=2048, N=2048, K=2048), **arrays, scale=numbers(5))
+        check(text, compiled, **arrays, scale=numbers(5))
 
 
 def test_a_packed_gather_is_checked_only_where_the_loops_make_it():

@@ -45,9 +45,8 @@ class GpuTiles:
         self.axes = [loop.var for loop in self.loops]
         self.inners = [Inner.of(nest, depth) for depth in range(len(unrollable(nest)) + 1)]
         self.sums = partial_sums(nest, nest.hot[0]) if nest.hot else []
-        nested = zip(nest.hot[1:], chain(nest.hot[0])[1:], strict=False) if self.sums else ()
-        alike = takewhile(lambda pair: pair[0] is pair[1] and self._sums_alike(pair[0]), nested)
-        self.summing = [*nest.hot[:1], *(loop for loop, _ in alike)]  # the loops that blocks can share out
+        nested = chain(nest.hot[0])[1:] if self.sums else []
+        self.summing = [*nest.hot[:1], *takewhile(self._sums_alike, nested)]  # the loops that blocks can share out
         near = (ref.bytes for ref in nest.references if 0 < abs(ref.strides[self.axes[0]]) <= SHORT)
         self.background = copies_in_background(target)
         self.widest = 1 if any(map(nest.is_atomic, nest.references)) else lanes_for(target, min(near, default=4))
